@@ -1,0 +1,61 @@
+// What a format's unpacker is built from.
+//
+// An integer format describes one block as groups of unsigned codes:
+//
+//   weight = factor * scale(group) * (code - bias)  -  min_factor * min(group)
+//
+// `factor` and `min_factor` are floats; `scale` and `min` are integers that fit in 16 bits, as does
+// scale * (code - bias). `codes(group, word)` gives four neighbouring codes, one a byte. A block
+// with a single group has no scale(), and its min() is 1. Each lane is a different row.
+#pragma once
+
+#include "formats/layout.h"
+#include "isa/isa.h"
+
+namespace kt {
+namespace {
+
+struct Shape {
+  int columns;
+  int group_columns;
+  int max_code;
+  int bias = 0;
+  bool has_min = false;
+
+  int groups = columns / group_columns;
+  int group_words = group_columns / 4;
+  int group_pairs = (groups + 1) / 2;
+};
+
+// kLanes rows of one interleaved block. Offsets are those of the block in a file.
+struct Block {
+  const uint8_t* data;
+  int first_row;
+
+  KT_INLINE Words word(int offset) const {
+    return load<Words>(data + kStripRows * offset + 4 * first_row);
+  }
+
+  // The block's short field, as half precision.
+  KT_INLINE Floats half(int offset) const {
+    return load_halves(data + kStripRows * offset + 2 * first_row);
+  }
+
+  // `count` bits from bit `first` of the words that start at `offset`, within one word.
+  KT_INLINE Ints bits(int offset, int first, int count) const {
+    return Ints(word(offset + first / 32 * 4) >> first % 32 & ((1u << count) - 1));
+  }
+
+  KT_INLINE Ints signed_byte(int offset, int index) const {
+    return Ints(word(offset + index / 4 * 4) << (24 - index % 4 * 8)) >> 24;
+  }
+
+  // From each byte of a word, `count` bits starting at bit `first`, moved to bit `to`.
+  KT_INLINE Words byte_fields(int offset, int first, int count, int to = 0) const {
+    const Words moved = first >= to ? word(offset) >> (first - to) : word(offset) << (to - first);
+    return moved & (((1u << count) - 1) << to) * 0x01010101u;
+  }
+};
+
+}  // namespace
+}  // namespace kt

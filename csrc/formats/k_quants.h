@@ -1,0 +1,45 @@
+// The K formats: 256 columns under one float factor, with an integer scale for each group.
+#pragma once
+
+#include "formats/block.h"
+
+namespace kt {
+namespace {
+
+// half factor, half min_factor, 12 bytes of 6-bit scales and mins, 128 bytes of nibbles.
+// Each run of 32 bytes holds an even group in its low nibbles and the next in its high ones.
+struct Q4_K : Block {
+  static constexpr Shape kShape{
+      .columns = 256, .group_columns = 32, .max_code = 15, .has_min = true};
+  KT_INLINE Floats factor() const { return low_halves(word(0)); }
+  KT_INLINE Floats min_factor() const { return low_halves(word(0) >> 16); }
+  KT_INLINE Ints scale(int g) const { return six_bits(4, 0, g); }
+  KT_INLINE Ints min(int g) const { return six_bits(8, 4, g); }
+  KT_INLINE Words codes(int g, int w) const {
+    return byte_fields(16 + g / 2 * 32 + 4 * w, g % 2 * 4, 4);
+  }
+
+  // Groups 0-3 are the low 6 bits of the bytes at `offset`. Groups 4-7 join those bytes' top 2 bits
+  // to a nibble of the bytes at 12.
+  KT_INLINE Ints six_bits(int offset, int nibble, int g) const {
+    const Words four = g < 4 ? byte_fields(offset, 0, 6)
+                             : byte_fields(12, nibble, 4) | byte_fields(offset, 6, 2, 4);
+    return Ints(four >> g % 4 * 8 & 0xFF);
+  }
+};
+
+// 128 bytes of low nibbles, 64 bytes of high bit pairs, 16 signed scales, half factor.
+// Within each 128 columns, column c is in nibble byte c % 64 and in bit-pair byte c % 32.
+struct Q6_K : Block {
+  static constexpr Shape kShape{.columns = 256, .group_columns = 16, .max_code = 63, .bias = 32};
+  KT_INLINE Floats factor() const { return half(208); }
+  KT_INLINE Ints scale(int g) const { return signed_byte(192, g); }
+  KT_INLINE Words codes(int g, int w) const {
+    const int c = g % 8 * 16 + 4 * w;
+    return byte_fields(g / 8 * 64 + c % 64, c / 64 * 4, 4) |
+           byte_fields(128 + g / 8 * 32 + c % 32, c / 32 * 2, 2, 4);
+  }
+};
+
+}  // namespace
+}  // namespace kt

@@ -1,0 +1,67 @@
+// AVX2, FMA and F16C primitives; portable.h says what each computes.
+#pragma once
+
+#include <immintrin.h>
+
+#include "isa/vectors.h"
+
+namespace kt {
+namespace {
+
+constexpr int kRegisterRows = 4;
+
+KT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+KT_INLINE Floats low_halves(Words bits) {
+  const __m256i low = __m256i(bits & 0xFFFF);
+  return _mm256_cvtph_ps(
+      _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+
+KT_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+KT_INLINE LaneShorts to_halves(Floats value) {
+  return LaneShorts(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {
+  return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+
+template <int kMaxCode, bool kScaled, int kWords, int kTokens>
+KT_INLINE void add_group_dots(Ints (&sums)[kTokens], const Words (&codes)[kWords], Ints scale,
+                              const uint8_t* inputs, size_t stride) {
+  if constexpr (!kScaled) scale = Ints{} + 1;
+  if constexpr (kMaxCode > 128) {
+    // A pair of full-byte products would saturate 16 bits, so take the nibbles apart.
+    Words nibbles[kWords];
+    KT_UNROLL
+    for (int w = 0; w < kWords; ++w) nibbles[w] = codes[w] & 0x0F0F0F0F;
+    add_group_dots<15, true>(sums, nibbles, scale, inputs, stride);
+    KT_UNROLL
+    for (int w = 0; w < kWords; ++w) nibbles[w] = codes[w] >> 4 & 0x0F0F0F0F;
+    add_group_dots<15, true>(sums, nibbles, scale * 16, inputs, stride);
+  } else {
+    // Words whose products can be added in 16 bits before widening.
+    constexpr int kRun = 32767 / (2 * 127 * kMaxCode);
+    const Words scales = pair_of(scale, scale);
+    Shorts partial[kTokens] = {};
+    KT_UNROLL
+    for (int w = 0; w < kWords; ++w) {
+      KT_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        const Words x = splat_word(inputs + t * stride + 4 * w);
+        partial[t] += Shorts(_mm256_maddubs_epi16(__m256i(codes[w]), __m256i(x)));
+        // Keeps the compiler from regrouping the additions, which spills every product.
+        asm("" : "+x"(partial[t]));
+        if ((w + 1) % kRun == 0 || w + 1 == kWords) {
+          sums[t] = add_pair_products(sums[t], Words(partial[t]), scales);
+          partial[t] = Shorts{};
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kt

@@ -1,0 +1,57 @@
+// AVX-512 (F, BW, DQ, VL, VNNI) primitives; portable.h says what each computes.
+#pragma once
+
+#include <immintrin.h>
+
+#include "isa/vectors.h"
+
+namespace kt {
+namespace {
+
+constexpr int kRegisterRows = 8;
+
+KT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+KT_INLINE Floats low_halves(Words bits) {
+  return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(bits)));
+}
+
+KT_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+KT_INLINE LaneShorts to_halves(Floats value) {
+  return LaneShorts(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+
+// Written as assembly so that the broadcast is always folded into the instruction.
+KT_INLINE void add_quad_products(Ints& sum, Words codes, const uint8_t* inputs) {
+  struct Quad {
+    uint8_t bytes[4];
+  };
+  asm("vpdpbusd %2%{1to16%}, %1, %0"
+      : "+v"(sum)
+      : "v"(codes), "m"(*reinterpret_cast<const Quad*>(inputs)));
+}
+
+template <int kMaxCode, bool kScaled, int kWords, int kTokens>
+KT_INLINE void add_group_dots(Ints (&sums)[kTokens], const Words (&codes)[kWords], Ints scale,
+                              const uint8_t* inputs, size_t stride) {
+  Ints dots[kTokens] = {};
+  KT_UNROLL
+  for (int w = 0; w < kWords; ++w) {
+    KT_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      add_quad_products(kScaled ? dots[t] : sums[t], codes[w], inputs + t * stride + 4 * w);
+    }
+  }
+  if constexpr (kScaled) {
+    KT_UNROLL
+    for (int t = 0; t < kTokens; ++t) sums[t] += dots[t] * scale;
+  }
+}
+
+}  // namespace
+}  // namespace kt

@@ -1,0 +1,85 @@
+// The kernels of one level. They work on one piece of a job, and own neither threads nor memory.
+//
+// Every kernel gives a token the same bits whatever other tokens share its call. That is what makes
+// a request's output independent of batching and chunking.
+#pragma once
+
+#include "formats/layout.h"
+
+namespace kt {
+
+constexpr int kPageTokens = 16;
+// No format's block is wider, so inputs can be prepared in pieces of this many columns.
+constexpr int kSpanColumns = 256;
+// Tile kernels read whole tiles, so this many readable rows must follow the last input row.
+constexpr int kInputPaddingRows = 16;
+
+// out[t][r] = sum over c of strip[r][c] * inputs[t][c]
+struct StripProduct {
+  const uint8_t* strip;
+  const uint8_t* next_strip;  // Only prefetched.
+  int columns;
+  const uint8_t* inputs;  // Rows written by `prepare`.
+  size_t input_stride;
+  int tokens;
+  float* out;  // [tokens, rounded up to 16][16], aligned to 64 bytes.
+};
+
+struct FormatKernels {
+  // The size of one prepared input row, a multiple of 64.
+  size_t (*input_bytes)(int columns);
+  // Converts `count` values into columns `first` and up of a row. Formats whose `prepare` is the
+  // same function can share their inputs.
+  void (*prepare)(const float* values, int first, int count, int columns, uint8_t* row);
+  void (*multiply)(const StripProduct& product);
+  void (*decode_row)(const uint8_t* strip, int row, int columns, float* out);
+};
+
+// Half-precision pages: keys [page][head][dim][16 tokens], values [page][head][16 tokens][dim].
+struct KvPages {
+  uint16_t* keys;
+  uint16_t* values;
+  int heads;
+  int head_dim;
+};
+
+constexpr int kMaxAttentionRows = 8;
+
+// Query vectors of one sequence that share a key-value head. Row r sees the first lengths[r] tokens.
+struct AttentionRows {
+  KvPages cache;
+  int head;
+  const int32_t* pages;
+  float scale;
+  int count;
+  const float* queries[kMaxAttentionRows];
+  float* outs[kMaxAttentionRows];
+  int lengths[kMaxAttentionRows];
+  float* scores;  // Scratch: kMaxAttentionRows rows of `score_stride`.
+  size_t score_stride;  // At least the greatest length, rounded up to 32.
+};
+
+struct KernelTable {
+  FormatKernels (*for_format)(Format format, int columns);
+  // out[t * out_stride + i] = silu(gate[t * stride + i]) * up[t * stride + i], for i < width
+  void (*swiglu)(const float* gate, const float* up, size_t stride, int tokens, int width,
+                 float* out, size_t out_stride);
+  // sums[targets[i]][0..16) += weights[i] * rows[i][0..16)
+  void (*add_weighted)(const float* rows, const int32_t* targets, const float* weights, int count,
+                       float* sums);
+  // sum += scale * x
+  void (*add_scaled)(const float* x, float scale, int width, float* sum);
+  // out = gain * weight * x / sqrt(mean(x^2) + epsilon); `out` may be `x`.
+  void (*rms_norm)(const float* x, const float* weight, float epsilon, float gain, int width,
+                   float* out);
+  // x = exp(x - max(x)); returns the sum.
+  float (*exponentiate)(float* x, int width);
+  // Rotates (x[i], x[i + width / 2]); `angles` holds width / 2 cosines, then as many sines.
+  void (*rotate)(float* x, const float* angles, int width);
+  void (*store_kv)(const KvPages& cache, int head, int slot, const float* key, const float* value);
+  void (*attend)(const AttentionRows& rows);
+  // The XOR of all 32-bit words, read as the strip kernels read: a probe of memory bandwidth.
+  uint32_t (*read_memory)(const uint8_t* data, size_t bytes);
+};
+
+}  // namespace kt

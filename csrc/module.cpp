@@ -1,0 +1,188 @@
+// The Python module. Arrays cross as addresses: ktserve/kernels/cpu checks their types and shapes,
+// and keeps them alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+
+#include "ops/attention.h"
+#include "ops/linear.h"
+#include "ops/strips.h"
+#include "runtime/handoff.h"
+
+namespace nb = nanobind;
+
+namespace kt {
+namespace {
+
+// Converts to whichever pointer the callee takes.
+struct Address {
+  uintptr_t value;
+  template <class T>
+  operator T*() const {
+    return reinterpret_cast<T*>(value);
+  }
+};
+
+Address at(uintptr_t value) { return {value}; }
+
+// An operation with its arguments bound. It can run any number of times.
+struct Call {
+  std::function<void(Context&)> run;
+};
+
+// Calls that run one after another without returning to Python.
+struct Program {
+  std::vector<Call> calls;
+};
+
+template <class Body>
+auto lead(Context& context, const Body& body) {
+  const nb::gil_scoped_release released;
+  const std::lock_guard lock(context.leader);
+  return body();
+}
+
+Matrix make_matrix(uintptr_t data, const std::string& format, int rows, int columns,
+                   bool interleaved) {
+  for (const Layout& layout : kLayouts) {
+    if (format != layout.name) continue;
+    if (rows < 1 || columns < 1 || columns % layout.block_columns) {
+      throw std::invalid_argument("a " + format + " matrix needs whole blocks in every row");
+    }
+    return {at(data), Format(&layout - kLayouts), rows, columns, interleaved};
+  }
+  throw std::invalid_argument("no kernels for the format " + format);
+}
+
+uint32_t read_memory(Context& context, const uint8_t* data, size_t bytes) {
+  constexpr size_t kTaskBytes = 1 << 18;
+  std::atomic<uint32_t> all{0};
+  context.pool.run(int(bytes / kTaskBytes), [&](int task) {
+    all ^= context.kernels.read_memory(data + task * kTaskBytes, kTaskBytes);
+  });
+  return all;
+}
+
+void bind_runtime(nb::module_& m) {
+  m.def("usable_levels", usable_levels);
+  m.def("formats", [] {
+    std::vector<std::string> names;
+    for (const Layout& layout : kLayouts) names.push_back(layout.name);
+    return names;
+  });
+  nb::class_<Call>(m, "Call");
+  nb::class_<Program>(m, "Program").def(nb::init<std::vector<Call>>());
+  nb::class_<Context>(m, "Context")
+      .def(nb::init<const std::string&, std::vector<int>>())
+      .def("run", [](Context& self, const Call& call) { lead(self, [&] { call.run(self); }); })
+      .def("replay",
+           [](Context& self, const Program& program) {
+             lead(self, [&] {
+               for (const Call& call : program.calls) call.run(self);
+             });
+           })
+      .def("read_memory", [](Context& self, uintptr_t data, size_t bytes) {
+        return lead(self, [&] { return read_memory(self, at(data), bytes); });
+      });
+}
+
+void bind_weights(nb::module_& m) {
+  nb::class_<Matrix>(m, "Matrix").def(nb::new_(&make_matrix));
+  nb::class_<Experts>(m, "Experts").def(nb::init<std::vector<Experts::Expert>>());
+  m.def("interleave", [](Matrix source, uintptr_t strips) {
+    return Call{[=](Context& c) { interleave(c, source, at(strips)); }};
+  });
+  m.def("linear", [](std::vector<Matrix> matrices, uintptr_t bias, uintptr_t x, int tokens,
+                     uintptr_t out) {
+    return Call{[=](Context& c) { linear(c, matrices, at(bias), at(x), tokens, at(out)); }};
+  });
+  m.def("embed", [](Matrix table, uintptr_t ids, int tokens, float scale, uintptr_t out) {
+    return Call{[=](Context& c) { embed(c, table, at(ids), tokens, scale, at(out)); }};
+  });
+  m.def("experts", [](std::shared_ptr<Experts> layer, uintptr_t x, uintptr_t ids, uintptr_t weights,
+                      uintptr_t out, int tokens, int top_k) {
+    const RoutedTokens routed{at(x), at(ids), at(weights), at(out), tokens, top_k};
+    return Call{[=](Context& c) { layer->run(c, routed); }};
+  });
+}
+
+void bind_rowwise(nb::module_& m) {
+  m.def("add_and_norm", [](uintptr_t residual, uintptr_t branch, float branch_scale,
+                           uintptr_t weight, float epsilon, float gain, int tokens, int width,
+                           uintptr_t out) {
+    return Call{[=](Context& c) {
+      add_and_norm(c, at(residual), at(branch), branch_scale, {at(weight), epsilon}, gain, tokens,
+                   width, at(out));
+    }};
+  });
+  m.def("swiglu", [](uintptr_t gate_up, int tokens, int width, uintptr_t out) {
+    return Call{[=](Context& c) { swiglu(c, at(gate_up), tokens, width, at(out)); }};
+  });
+  m.def("route", [](uintptr_t logits, int tokens, int experts, int top_k,
+                    bool renormalise, uintptr_t ids, uintptr_t weights) {
+    return Call{[=](Context& c) {
+      route(c, at(logits), tokens, experts, top_k, renormalise, at(ids), at(weights));
+    }};
+  });
+}
+
+void bind_attention(nb::module_& m) {
+  nb::class_<PackedBatch>(m, "PackedBatch")
+      .def(nb::new_([](int tokens, int sequences, uintptr_t positions, uintptr_t slots,
+                       uintptr_t token_starts, uintptr_t page_starts, uintptr_t pages) {
+        return PackedBatch{tokens,           sequences,       at(positions), at(slots),
+                           at(token_starts), at(page_starts), at(pages)};
+      }));
+  nb::class_<AttentionLayer>(m, "AttentionLayer")
+      .def(nb::new_([](uintptr_t keys, uintptr_t values, int kv_heads, int head_dim,
+                       int query_heads, float scale, uintptr_t angles, uintptr_t query_norm,
+                       uintptr_t key_norm, float epsilon) {
+        return AttentionLayer{{at(keys), at(values), kv_heads, head_dim},
+                              query_heads,
+                              scale,
+                              at(angles),
+                              {at(query_norm), epsilon},
+                              {at(key_norm), epsilon}};
+      }));
+  m.def("attention", [](AttentionLayer layer, PackedBatch batch, uintptr_t qkv, uintptr_t out) {
+    return Call{[=](Context& c) { attention(c, layer, batch, at(qkv), at(out)); }};
+  });
+}
+
+void bind_handoff(nb::module_& m) {
+  m.attr("SERVED") = int(kServed);
+  m.attr("HEARTBEAT") = int(kHeartbeat);
+  m.attr("ERROR") = int(kError);
+  m.attr("LAYER") = int(kLayer);
+  m.attr("TOKENS") = int(kTokens);
+  m.attr("POSTED") = int(kPosted);
+  m.attr("TIMED_OUT") = int(kTimedOut);
+  nb::class_<Handoff>(m, "Handoff")
+      .def(
+          "__init__",
+          [](Handoff* self, Context& context, std::vector<std::shared_ptr<Experts>> layers,
+             uintptr_t control, int max_tokens, uintptr_t x, uintptr_t ids, uintptr_t weights,
+             uintptr_t out, int top_k) {
+            const RoutedTokens tokens{at(x), at(ids), at(weights), at(out), 0, top_k};
+            new (self) Handoff(context, {at(control), max_tokens, tokens}, std::move(layers));
+          },
+          nb::keep_alive<1, 2>())
+      .def("set_open", &Handoff::set_open);
+}
+
+}  // namespace
+}  // namespace kt
+
+NB_MODULE(_native, m) {
+  // Kernels live as long as the process, which nanobind would report as leaks at exit.
+  nb::set_leak_warnings(false);
+  kt::bind_runtime(m);
+  kt::bind_weights(m);
+  kt::bind_rowwise(m);
+  kt::bind_attention(m);
+  kt::bind_handoff(m);
+}

@@ -1,0 +1,238 @@
+#include "ops/experts.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "ops/prepared_inputs.h"
+
+namespace kt {
+namespace {
+
+// Bounds the workspace, and keeps a down task's sums in L2.
+constexpr int kMaxPassTokens = 2048;
+constexpr int kSpanStrips = kSpanColumns / kStripRows;
+
+// Up to kMaxStripTokens consecutive picks of one expert.
+struct Run {
+  const Experts::Expert* expert;
+  int first;
+  int count;
+};
+
+// One pass over some tokens. A *pick* is a token's choice of an expert; picks are sorted by expert.
+// The first job computes each pick's inner activations and prepares them as inputs of `down`. The
+// second splits `down` by output rows, so each output is summed by one thread in a fixed order.
+class Pass {
+ public:
+  void run(Context& context, const std::vector<Experts::Expert>& experts,
+           const RoutedTokens& tokens) {
+    context_ = &context;
+    tokens_ = tokens;
+    hidden_ = experts[0][Experts::kGate].columns;
+    inner_ = experts[0][Experts::kGate].rows;
+    sort_picks(experts);
+    if (runs_.empty()) {
+      std::fill_n(tokens.out, size_t(tokens.count) * hidden_, 0.0f);
+      return;
+    }
+    inputs_.prepare(context, std::span(experts[0]).first(2), tokens.x, tokens.count);
+    down_ = context.kernels.for_format(experts[0][Experts::kDown].format, inner_);
+    inner_stride_ = spread_stride(down_.input_bytes(inner_));
+    inner_rows_ = inner_buffer_.reserve((pick_tokens_.size() + kInputPaddingRows) * inner_stride_);
+    run_gate_and_up();
+    run_down();
+  }
+
+ private:
+  void sort_picks(const std::vector<Experts::Expert>& experts) {
+    const int slots = tokens_.count * tokens_.top_k;
+    cursors_.assign(experts.size(), 0);
+    for (int slot = 0; slot < slots; ++slot) {
+      const int64_t id = tokens_.ids[slot];
+      if (id >= int64_t(experts.size())) throw std::out_of_range("expert id outside the layer");
+      if (id >= 0) ++cursors_[id];
+    }
+    runs_.clear();
+    int picks = 0;
+    for (size_t id = 0; id < experts.size(); ++id) {
+      const int count = std::exchange(cursors_[id], picks);
+      if (count == 0) continue;
+      // Even runs of whole tiles, so that no short run is left to unpack the weights again.
+      const int step = divide_up(divide_up(count, divide_up(count, kMaxStripTokens)), 16) * 16;
+      for (int done = 0; done < count; done += step) {
+        runs_.push_back({&experts[id], picks + done, std::min(step, count - done)});
+      }
+      picks += count;
+    }
+    pick_tokens_.resize(picks);
+    pick_weights_.resize(picks);
+    for (int slot = 0; slot < slots; ++slot) {
+      if (tokens_.ids[slot] < 0) continue;
+      const int pick = cursors_[tokens_.ids[slot]]++;
+      pick_tokens_[pick] = slot / tokens_.top_k;
+      pick_weights_[pick] = tokens_.weights[slot];
+    }
+  }
+
+  // The inputs of a run's tokens as consecutive rows, copied unless they already are.
+  const uint8_t* gather_inputs(const Run& run) const {
+    const int32_t* tokens = &pick_tokens_[run.first];
+    bool consecutive = true;
+    for (int i = 1; i < run.count; ++i) consecutive &= tokens[i] == tokens[0] + i;
+    if (consecutive) return inputs_.rows + tokens[0] * inputs_.stride;
+    thread_local Buffer<uint8_t> buffer;
+    thread_local std::pair<uint64_t, int> held{0, 0};
+    uint8_t* rows = buffer.reserve((kMaxStripTokens + kInputPaddingRows) * inputs_.stride);
+    if (held != std::pair{number_, run.first}) {
+      for (int i = 0; i < run.count; ++i) {
+        std::memcpy(rows + i * inputs_.stride, inputs_.rows + tokens[i] * inputs_.stride,
+                    inputs_.stride);
+      }
+      held = {number_, run.first};
+    }
+    return rows;
+  }
+
+  // A span of 256 activations is prepared as a whole. With few spans each is shared by several
+  // tasks, and whichever finishes last prepares it.
+  void run_gate_and_up() {
+    static std::atomic<uint64_t> passes{0};
+    number_ = ++passes;
+    const int run_spans = divide_up(inner_, kSpanColumns);
+    const int spans = int(runs_.size()) * run_spans;
+    int parts = 1;
+    while (parts < kSpanStrips && spans * parts < 24 * context_->pool.threads()) parts *= 2;
+    float* shared = nullptr;
+    if (parts > 1) {
+      shared = shared_activations_.reserve(pick_tokens_.size() * run_spans * kSpanColumns);
+      unfinished_parts_.assign(spans, {parts});
+    }
+    context_->pool.run(spans * parts, [&](int task) {
+      const int span = task / parts, column = span % run_spans * kSpanColumns;
+      const Run& run = runs_[span / run_spans];
+      thread_local Buffer<float> own;
+      float* activations =
+          shared ? shared + size_t(run.first) * run_spans * kSpanColumns + size_t(run.count) * column
+                 : own.reserve(kMaxStripTokens * kSpanColumns);
+      const int task_strips = kSpanStrips / parts;
+      activate(run, column / kStripRows + task % parts * task_strips, task_strips, activations);
+      if (shared && std::atomic_ref(unfinished_parts_[span].count).fetch_sub(1) != 1) return;
+      for (int i = 0; i < run.count; ++i) {
+        down_.prepare(activations + i * kSpanColumns, column,
+                      std::min(kSpanColumns, inner_ - column), inner_,
+                      inner_rows_ + (run.first + i) * inner_stride_);
+      }
+    });
+  }
+
+  // `activations` is the span that holds these strips, as [run.count][256].
+  void activate(const Run& run, int first_strip, int strips, float* activations) const {
+    const Matrix& gate = (*run.expert)[Experts::kGate];
+    const Matrix& up = (*run.expert)[Experts::kUp];
+    const uint8_t* rows = gather_inputs(run);
+    StripSums gates, ups;
+    for (int s = first_strip; s < std::min(first_strip + strips, gate.strips()); ++s) {
+      const uint8_t* next = s + 1 < gate.strips() || &run == &runs_.back()
+                                ? gate.strip(s + 1)
+                                : (*(&run + 1)->expert)[Experts::kGate].data;
+      inputs_.multiply(Experts::kGate, gate, s, up.strip(s), rows, run.count, gates);
+      inputs_.multiply(Experts::kUp, up, s, next, rows, run.count, ups);
+      context_->kernels.swiglu(gates.values, ups.values, kStripRows, run.count, kStripRows,
+                               activations + s % kSpanStrips * kStripRows, kSpanColumns);
+    }
+  }
+
+  void run_down() {
+    const int strips = divide_up(hidden_, kStripRows);
+    // Every task reads all the inner activations, so many picks call for wide tasks.
+    const bool crowded = pick_tokens_.size() >= 8 * runs_.size();
+    const int task_strips = std::clamp(strips / ((crowded ? 3 : 8) * context_->pool.threads()), 1, 8);
+    context_->pool.run(divide_up(strips, task_strips), [&](int task) {
+      const int first = task * task_strips, count = std::min(task_strips, strips - first);
+      const size_t strip_floats = size_t(tokens_.count) * kStripRows;
+      thread_local Buffer<float> buffer;
+      float* totals = buffer.reserve(count * strip_floats);
+      std::fill_n(totals, count * strip_floats, 0.0f);
+      for (const Run& run : runs_) add_down(run, first, count, totals);
+      for (int t = 0; t < tokens_.count; ++t) {
+        for (int s = 0; s < count; ++s) {
+          const int row = (first + s) * kStripRows;
+          std::copy_n(totals + s * strip_floats + t * kStripRows,
+                      std::min(kStripRows, hidden_ - row), tokens_.out + size_t(t) * hidden_ + row);
+        }
+      }
+    });
+  }
+
+  // `totals` is [strips][tokens][16].
+  void add_down(const Run& run, int first, int strips, float* totals) const {
+    const Matrix& down = (*run.expert)[Experts::kDown];
+    const uint8_t* after = &run == &runs_.back()
+                               ? (*runs_[0].expert)[Experts::kDown].strip(first + strips)
+                               : (*(&run + 1)->expert)[Experts::kDown].strip(first);
+    StripSums sums;
+    for (int s = 0; s < strips; ++s) {
+      down_.multiply({interleaved_strip(down, first + s),
+                      s + 1 < strips ? down.strip(first + s + 1) : after, inner_,
+                      inner_rows_ + run.first * inner_stride_, inner_stride_, run.count,
+                      sums.values});
+      context_->kernels.add_weighted(sums.values, &pick_tokens_[run.first],
+                                     &pick_weights_[run.first], run.count,
+                                     totals + size_t(s) * tokens_.count * kStripRows);
+    }
+  }
+
+  struct alignas(64) Countdown {
+    int count;
+  };
+
+  Context* context_ = nullptr;
+  RoutedTokens tokens_{};
+  int hidden_ = 0, inner_ = 0;
+  uint64_t number_ = 0;  // Unique in the process; tells threads that their gathered rows are stale.
+
+  std::vector<int> cursors_;
+  std::vector<Run> runs_;
+  std::vector<int32_t> pick_tokens_;
+  std::vector<float> pick_weights_;
+
+  PreparedInputs inputs_;
+  Buffer<float> shared_activations_;
+  std::vector<Countdown> unfinished_parts_;
+
+  FormatKernels down_{};
+  Buffer<uint8_t> inner_buffer_;
+  uint8_t* inner_rows_ = nullptr;
+  size_t inner_stride_ = 0;
+};
+
+}  // namespace
+
+Experts::Experts(std::vector<Expert> experts) : experts_(std::move(experts)) {
+  if (experts_.empty()) throw std::invalid_argument("a layer needs at least one expert");
+  const int hidden = experts_[0][kGate].columns, inner = experts_[0][kGate].rows;
+  for (const Expert& expert : experts_) {
+    for (Projection projection : {kGate, kUp, kDown}) {
+      const Matrix& matrix = expert[projection];
+      if (matrix.format != experts_[0][projection].format ||
+          matrix.rows != (projection == kDown ? hidden : inner) ||
+          matrix.columns != (projection == kDown ? inner : hidden)) {
+        throw std::invalid_argument("a layer's experts differ in format or shape");
+      }
+    }
+  }
+}
+
+void Experts::run(Context& context, const RoutedTokens& tokens) const {
+  thread_local Pass pass;
+  const size_t hidden = experts_[0][kGate].columns;
+  for (size_t t = 0; t < size_t(tokens.count); t += kMaxPassTokens) {
+    pass.run(context, experts_,
+             {tokens.x + t * hidden, tokens.ids + t * tokens.top_k,
+              tokens.weights + t * tokens.top_k, tokens.out + t * hidden,
+              std::min(kMaxPassTokens, tokens.count - int(t)), tokens.top_k});
+  }
+}
+
+}  // namespace kt

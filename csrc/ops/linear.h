@@ -1,0 +1,19 @@
+// Dense products and row look-ups.
+#pragma once
+
+#include <span>
+
+#include "runtime/context.h"
+
+namespace kt {
+
+// out[t] = the products of `matrices` with x[t], side by side, plus `bias` unless it is null.
+// The matrices have equal widths and may differ in format.
+void linear(Context& context, std::span<const Matrix> matrices, const float* bias, const float* x,
+            int tokens, float* out);
+
+// out[t] = scale * table[ids[t]]
+void embed(Context& context, const Matrix& table, const int32_t* ids, int tokens, float scale,
+           float* out);
+
+}  // namespace kt

@@ -1,0 +1,25 @@
+// Interleaving rows into strips (formats/layout.h), and running a kernel on one strip.
+#pragma once
+
+#include "runtime/context.h"
+
+namespace kt {
+
+// The most tokens in one strip product, so that their sums stay in L1.
+constexpr int kMaxStripTokens = 128;
+
+struct alignas(64) StripSums {
+  float values[kMaxStripTokens * kStripRows];
+};
+
+// A stride for rows of `bytes` that is an odd number of cache lines, so rows share no cache set.
+constexpr size_t spread_stride(size_t bytes) { return bytes | 64; }
+
+// Writes source.strips() strips. `source` holds rows as a file does.
+void interleave(Context& context, const Matrix& source, uint8_t* strips);
+
+// One strip of `matrix`, interleaved. For rows as a file holds them, this is a copy that lasts
+// until the thread's next call.
+const uint8_t* interleaved_strip(const Matrix& matrix, int index);
+
+}  // namespace kt

@@ -1,0 +1,111 @@
+"""Weights in the strip layout of csrc/formats/layout.h, which CPU and GPU kernels both read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ktserve.kernels.cpu.extension import native
+from ktserve.weights.formats import BlockFormat
+from ktserve.weights.tensors import StoredExpert, StoredTensor
+
+STRIP_ROWS = 16
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    format: BlockFormat
+    rows: int
+    columns: int
+
+    @classmethod
+    def of(cls, tensor: StoredTensor) -> "MatrixShape":
+        return cls(tensor.format, tensor.rows, tensor.columns)
+
+    @cached_property
+    def bytes(self) -> int:
+        """Whole strips, and whole cache lines so that the next matrix is aligned."""
+        return round_up(round_up(self.rows, STRIP_ROWS) * self.format.row_bytes(self.columns), 64)
+
+    def at(self, address: int, interleaved: bool = True) -> Any:
+        """The native view of a matrix of this shape. It does not keep the memory alive."""
+        return native.Matrix(address, self.format.name, self.rows, self.columns, interleaved)
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    shape: MatrixShape
+    data: torch.Tensor
+
+    @cached_property
+    def native(self) -> Any:
+        return self.shape.at(self.data.data_ptr())
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    """An expert is its gate, up and down matrices one after another, so it moves in one copy."""
+
+    gate: MatrixShape
+    up: MatrixShape
+    down: MatrixShape
+
+    @classmethod
+    def of(cls, expert: StoredExpert) -> "ExpertShape":
+        return cls(*map(MatrixShape.of, expert))
+
+    @cached_property
+    def offsets(self) -> tuple[int, int, int]:
+        return 0, self.gate.bytes, self.gate.bytes + self.up.bytes
+
+    @cached_property
+    def bytes(self) -> int:
+        return self.gate.bytes + self.up.bytes + self.down.bytes
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertSet:
+    """One layer's experts. `data` is uint8 [count, shape.bytes], or None if they stay in the file."""
+
+    shape: ExpertShape
+    stored: list[StoredExpert]
+    data: torch.Tensor | None
+
+    @property
+    def count(self) -> int:
+        return len(self.stored)
+
+    @cached_property
+    def native(self) -> Any:
+        shapes = (self.shape.gate, self.shape.up, self.shape.down)
+
+        def matrix(expert: int, projection: int) -> Any:
+            if self.data is None:
+                address = self.stored[expert][projection].mapped.ctypes.data
+                return shapes[projection].at(address, interleaved=False)
+            start = self.data.data_ptr() + expert * self.shape.bytes
+            return shapes[projection].at(start + self.shape.offsets[projection])
+
+        return native.Experts([[matrix(e, p) for p in range(3)] for e in range(self.count)])
+
+
+class Arena:
+    """Hands out consecutive pieces of one allocation, whose size comes from the plan."""
+
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._memory = memory
+        self._used = 0
+
+    @property
+    def used(self) -> torch.Tensor:
+        return self._memory[: self._used]
+
+    def take(self, size: int) -> torch.Tensor:
+        assert self._used + size <= len(self._memory), "the plan reserved too little"
+        self._used += size
+        return self._memory[self._used - size : self._used]

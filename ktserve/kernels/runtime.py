@@ -1,0 +1,32 @@
+"""The devices that a model is loaded onto."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+
+from ktserve.kernels.cpu.kernels import CpuKernels
+from ktserve.kernels.interface import Kernels
+
+if TYPE_CHECKING:
+    from ktserve.kernels.gpu.kernels import GpuKernels
+
+
+@dataclass(eq=False)
+class Runtime:
+    """Devices go by the names that rules give them: "cpu", "cuda:0", "cuda:1"..."""
+
+    cpu: CpuKernels
+    gpus: dict[str, "GpuKernels"]
+    kv_pages: int
+    # The rotary table on the host, as AttentionLayer.angles describes it.
+    angles: torch.Tensor
+    _angle_copies: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def kernels(self, device: str) -> Kernels:
+        return self.cpu if device == "cpu" else self.gpus[device]
+
+    def angles_on(self, device: str) -> torch.Tensor:
+        if device not in self._angle_copies:
+            self._angle_copies[device] = self.angles.to(self.kernels(device).device)
+        return self._angle_copies[device]

@@ -1,0 +1,47 @@
+"""The log, and progress through the phases of start-up."""
+
+import logging
+import time
+from collections.abc import Callable
+
+log = logging.getLogger("ktserve")
+
+_REPORT_SECONDS = 2.0
+
+
+def log_to_stderr(level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    log.handlers = [handler]
+    log.propagate = False
+    log.setLevel(level.upper())
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"
+
+
+class Progress:
+    """Logs each phase as it starts and every few seconds after, and tells `listener` the same."""
+
+    def __init__(self, listener: Callable[[str, float], None] | None = None) -> None:
+        self._listener = listener
+        self._phase = ""
+        self._total = self._done = 0
+        self._reported_at = 0.0
+
+    def begin(self, phase: str, total: int = 0) -> None:
+        self._phase, self._total, self._done = phase, total, 0
+        self._report()
+
+    def advance(self, amount: int = 1) -> None:
+        self._done += amount
+        if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
+            self._report()
+
+    def _report(self) -> None:
+        self._reported_at = time.monotonic()
+        share = min(1.0, self._done / self._total) if self._total else 0.0
+        log.info("%s%s", self._phase.capitalize(), f": {share:.0%}" if self._done else "")
+        if self._listener:
+            self._listener(self._phase, share)

@@ -1,0 +1,20 @@
+"""The classes that rule files name, and the bases of users' own."""
+
+from ktserve.operators.attention import GroupedQueryAttention
+from ktserve.operators.base import Operator
+from ktserve.operators.dense import Embedding, GatedMLP, Linear, RMSNorm
+from ktserve.operators.moe import Experts, MoEBlock, Router
+from ktserve.operators.trunk import Trunk
+
+__all__ = [
+    "Embedding",
+    "Experts",
+    "GatedMLP",
+    "GroupedQueryAttention",
+    "Linear",
+    "MoEBlock",
+    "Operator",
+    "RMSNorm",
+    "Router",
+    "Trunk",
+]

@@ -1,0 +1,43 @@
+"""Everything a user can set. `None` means that the plan chooses a value for the machine."""
+
+import msgspec
+
+from ktserve.errors import StartupError
+
+PAGE_TOKENS = 16
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    model_path: str
+    gguf_path: str | None = None
+    optimize_config_path: str | None = None
+    model_name: str | None = None
+    host: str = "127.0.0.1"
+    port: int = 10002
+    cpu_infer: int | None = None
+    cache_lens: int | None = None
+    chunk_size: int | None = None
+    max_batch_size: int = 8
+    max_new_tokens: int | None = None
+    use_cuda_graph: bool = True
+    gpu_memory_gb: float | None = None
+    gpu_experts: int | None = None
+    log_level: str = "info"
+
+    def __post_init__(self) -> None:
+        least = {
+            "port": 0,
+            "cpu_infer": 1,
+            "cache_lens": PAGE_TOKENS,
+            "chunk_size": 1,
+            "max_batch_size": 1,
+            "max_new_tokens": 1,
+            "gpu_memory_gb": 0.001,
+            "gpu_experts": 0,
+        }
+        for name, bound in least.items():
+            value = getattr(self, name)
+            if value is not None and not bound <= value < 2**31:
+                raise StartupError(f"--{name} is {value}; give a number from {bound} to 2^31")
+        if self.port > 65535:
+            raise StartupError(f"--port is {self.port}; give a number up to 65535")

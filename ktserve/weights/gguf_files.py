@@ -1,0 +1,66 @@
+"""Finds and opens a GGUF file with all its shards."""
+
+import re
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from ktserve.errors import StartupError, one_line
+from ktserve.weights.tensors import StoredTensor
+
+_SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
+
+
+def find_gguf_shards(path: Path) -> list[Path]:
+    """The shards of the one model at `path`, a folder or any shard; empty if it has no GGUF."""
+    if path.is_dir():
+        files = [file for file in sorted(path.rglob("*.gguf")) if "mmproj" not in file.name.lower()]
+    else:
+        files = [path] if path.suffix != ".safetensors" else []
+    models = list(dict.fromkeys(tuple(_siblings(file)) for file in files))
+    if len(models) > 1:
+        names = ", ".join(str(shards[0].relative_to(path)) for shards in models)
+        raise StartupError(f"{path} holds several models ({names}); give --gguf_path one of them")
+    shards = list(models[0]) if models else []
+    for shard in shards:
+        if not shard.is_file():
+            raise StartupError(f"{shard} is missing; download it beside the other shards")
+    return shards
+
+
+def _siblings(file: Path) -> list[Path]:
+    match = _SHARD.fullmatch(file.name)
+    if not match:
+        return [file]
+    stem, count = match["stem"], match["count"]
+    return [file.with_name(f"{stem}-{n + 1:05}-of-{count}.gguf") for n in range(int(count))]
+
+
+def read_gguf(shards: list[Path]) -> tuple[str, dict[str, StoredTensor]]:
+    """The architecture that the first shard names, and every tensor."""
+    readers = [_open(shard) for shard in shards]
+    tensors = {}
+    for shard, reader in zip(shards, readers, strict=True):
+        for tensor in reader.tensors:
+            shape = tuple(int(size) for size in reversed(tensor.shape))
+            rows = tensor.data.reshape(-1, tensor.data.shape[-1]).view(np.uint8)
+            kind = tensor.tensor_type.name
+            tensors[tensor.name] = StoredTensor(tensor.name, shard, kind, shape, rows)
+    architecture = readers[0].get_field("general.architecture")
+    return str(architecture.contents()) if architecture else "", tensors
+
+
+def _open(file: Path) -> gguf.GGUFReader:
+    try:
+        reader = gguf.GGUFReader(file)
+    except OSError as error:
+        raise StartupError(f"cannot read {file}: {error.strerror}") from error
+    except (ValueError, IndexError, KeyError, OverflowError) as error:
+        raise StartupError(
+            f"{file} is cut short, damaged or not a GGUF file ({one_line(error)}); "
+            "download it again"
+        ) from error
+    if reader.endianess != gguf.GGUFEndian.LITTLE:
+        raise StartupError(f"{file} is big-endian; use a little-endian file")
+    return reader

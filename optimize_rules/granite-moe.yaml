@@ -1,0 +1,31 @@
+architecture: GraniteMoeForCausalLM
+gguf: {architecture: granitemoe, pairs_rotary_rows: true}
+
+rules:
+  - match: {name: '^model$'}
+    replace: {class: ktserve.operators.Trunk}
+
+  - match: {name: '^model\.embed_tokens$'}
+    replace:
+      class: ktserve.operators.Embedding
+      kwargs: {generate_device: cpu, out_device: cuda}
+
+  - match: {name: '\.self_attn$'}
+    replace: {class: ktserve.operators.GroupedQueryAttention}
+
+  - match: {class: transformers.models.granitemoe.modeling_granitemoe.GraniteMoeMoE}
+    replace: {class: ktserve.operators.MoEBlock}
+
+  - match: {class: transformers.models.granitemoe.modeling_granitemoe.GraniteMoeTopKRouter}
+    replace: {class: ktserve.operators.Router}
+
+  - match: {name: '\.experts$'}
+    replace:
+      class: ktserve.operators.Experts
+      kwargs: {generate_device: cpu, out_device: cuda}
+
+  - match: {class: transformers.models.granitemoe.modeling_granitemoe.GraniteMoeRMSNorm}
+    replace: {class: ktserve.operators.RMSNorm}
+
+  - match: {class: torch.nn.Linear}
+    replace: {class: ktserve.operators.Linear}

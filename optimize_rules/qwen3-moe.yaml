@@ -1,0 +1,34 @@
+architecture: Qwen3MoeForCausalLM
+gguf: {architecture: qwen3moe}
+
+rules:
+  - match: {name: '^model$'}
+    replace: {class: ktserve.operators.Trunk}
+
+  - match: {name: '^model\.embed_tokens$'}
+    replace:
+      class: ktserve.operators.Embedding
+      kwargs: {generate_device: cpu, out_device: cuda}
+
+  - match: {name: '\.self_attn$'}
+    replace: {class: ktserve.operators.GroupedQueryAttention}
+
+  - match: {class: transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeSparseMoeBlock}
+    replace: {class: ktserve.operators.MoEBlock}
+
+  - match: {class: transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeTopKRouter}
+    replace: {class: ktserve.operators.Router}
+
+  - match: {name: '\.experts$'}
+    replace:
+      class: ktserve.operators.Experts
+      kwargs: {generate_device: cpu, out_device: cuda}
+
+  - match: {class: transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeRMSNorm}
+    replace: {class: ktserve.operators.RMSNorm}
+
+  - match: {class: torch.nn.Linear}
+    replace: {class: ktserve.operators.Linear}
+
+  - match: {class: transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeMLP}
+    replace: {class: ktserve.operators.GatedMLP}
