@@ -96,10 +96,10 @@ void bind_weights(nb::module_& m) {
   m.def("interleave", [](Matrix source, uintptr_t strips) {
     return Call{[=](Context& c) { interleave(c, source, at(strips)); }};
   });
-  m.def("linear", [](std::vector<Matrix> matrices, uintptr_t bias, uintptr_t x, int tokens,
-                     uintptr_t out) {
-    return Call{[=](Context& c) { linear(c, matrices, at(bias), at(x), tokens, at(out)); }};
-  });
+  m.def("linear",
+        [](std::vector<Matrix> matrices, uintptr_t bias, uintptr_t x, int tokens, uintptr_t out) {
+          return Call{[=](Context& c) { linear(c, matrices, at(bias), at(x), tokens, at(out)); }};
+        });
   m.def("embed", [](Matrix table, uintptr_t ids, int tokens, float scale, uintptr_t out) {
     return Call{[=](Context& c) { embed(c, table, at(ids), tokens, scale, at(out)); }};
   });
@@ -111,19 +111,19 @@ void bind_weights(nb::module_& m) {
 }
 
 void bind_rowwise(nb::module_& m) {
-  m.def("add_and_norm", [](uintptr_t residual, uintptr_t branch, float branch_scale,
-                           uintptr_t weight, float epsilon, float gain, int tokens, int width,
-                           uintptr_t out) {
-    return Call{[=](Context& c) {
-      add_and_norm(c, at(residual), at(branch), branch_scale, {at(weight), epsilon}, gain, tokens,
-                   width, at(out));
-    }};
-  });
+  m.def("add_and_norm",
+        [](uintptr_t residual, uintptr_t branch, float branch_scale, uintptr_t weight,
+           float epsilon, float gain, int tokens, int width, uintptr_t out) {
+          return Call{[=](Context& c) {
+            add_and_norm(c, at(residual), at(branch), branch_scale, {at(weight), epsilon}, gain,
+                         tokens, width, at(out));
+          }};
+        });
   m.def("swiglu", [](uintptr_t gate_up, int tokens, int width, uintptr_t out) {
     return Call{[=](Context& c) { swiglu(c, at(gate_up), tokens, width, at(out)); }};
   });
-  m.def("route", [](uintptr_t logits, int tokens, int experts, int top_k,
-                    bool renormalise, uintptr_t ids, uintptr_t weights) {
+  m.def("route", [](uintptr_t logits, int tokens, int experts, int top_k, bool renormalise,
+                    uintptr_t ids, uintptr_t weights) {
     return Call{[=](Context& c) {
       route(c, at(logits), tokens, experts, top_k, renormalise, at(ids), at(weights));
     }};

@@ -15,7 +15,8 @@ KT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; 
 KT_INLINE Floats low_halves(Words bits) {
   const Words magnitude = (bits & 0x7FFF) << 13;
   const Words finite = Words(Floats(magnitude) * 0x1p112f);
-  return Floats((magnitude >= 0x0F800000 ? magnitude | 0x7F800000 : finite) | (bits & 0x8000) << 16);
+  return Floats((magnitude >= 0x0F800000 ? magnitude | 0x7F800000 : finite) | (bits & 0x8000)
+                                                                                  << 16);
 }
 
 KT_INLINE Floats load_halves(const void* from) {
@@ -37,8 +38,8 @@ KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {
   return sum + (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
 }
 
-// sums[t] += scale * (the lane's 4 * kWords unsigned codes . the signed bytes at inputs + t * stride)
-// Codes are at most kMaxCode and inputs within +-127. `scale` is ignored unless kScaled.
+// sums[t] += scale * (the lane's 4 * kWords unsigned codes . the signed bytes at inputs + t *
+// stride) Codes are at most kMaxCode and inputs within +-127. `scale` is ignored unless kScaled.
 template <int kMaxCode, bool kScaled, int kWords, int kTokens>
 KT_INLINE void add_group_dots(Ints (&sums)[kTokens], const Words (&codes)[kWords], Ints scale,
                               const uint8_t* inputs, size_t stride) {

@@ -76,9 +76,8 @@ void tile_bf16_strip(const StripProduct& product) {
         tiles.template add_bf16_products<kSum, 4 + kSum % 2, 6>();
       });
     }
-    each_tile([&]<int kSum>(int first) {
-      tiles.template store<kSum>(product.out + first * kStripRows);
-    });
+    each_tile(
+        [&]<int kSum>(int first) { tiles.template store<kSum>(product.out + first * kStripRows); });
   }
 }
 

@@ -56,7 +56,8 @@ struct ByteInputs {
 
  private:
   static KT_INLINE Header quantise(const float* values, uint8_t* bytes) {
-    // Magnitudes are compared as integers so that a NaN wins, and reaches the output through `step`.
+    // Magnitudes are compared as integers so that a NaN wins, and reaches the output through
+    // `step`.
     const auto greater = [](Words a, Words b) { return a > b ? a : b; };
     Words magnitudes{};
     for (int c = 0; c < kColumns; c += kLanes) {

@@ -155,7 +155,8 @@ void add_unpacked_span(const StripProduct& product, const UnpackedBlock<kShape>*
   }
 }
 
-// With more tokens, arithmetic is the limit: unpack 256 columns into L1 and run every token on them.
+// With more tokens, arithmetic is the limit: unpack 256 columns into L1 and run every token on
+// them.
 template <class Source, Format kFormat>
 void unpack_integer_strip(const StripProduct& product) {
   constexpr Shape kShape = Source::kShape;
@@ -171,7 +172,7 @@ void unpack_integer_strip(const StripProduct& product) {
         KT_UNROLL
         for (int g = 0; g < kShape.groups; ++g) {
           reader.template prefetch_part<kParts * kShape.groups>(first + b,
-                                                                  part * kShape.groups + g);
+                                                                part * kShape.groups + g);
           span[b].scales[g] = scale_of(source, g);
           KT_UNROLL
           for (int w = 0; w < kShape.group_words; ++w) span[b].codes[g][w] = source.codes(g, w);

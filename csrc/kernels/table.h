@@ -45,7 +45,8 @@ struct KvPages {
 
 constexpr int kMaxAttentionRows = 8;
 
-// Query vectors of one sequence that share a key-value head. Row r sees the first lengths[r] tokens.
+// Query vectors of one sequence that share a key-value head. Row r sees the first lengths[r]
+// tokens.
 struct AttentionRows {
   KvPages cache;
   int head;
@@ -55,7 +56,7 @@ struct AttentionRows {
   const float* queries[kMaxAttentionRows];
   float* outs[kMaxAttentionRows];
   int lengths[kMaxAttentionRows];
-  float* scores;  // Scratch: kMaxAttentionRows rows of `score_stride`.
+  float* scores;        // Scratch: kMaxAttentionRows rows of `score_stride`.
   size_t score_stride;  // At least the greatest length, rounded up to 32.
 };
 

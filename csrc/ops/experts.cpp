@@ -112,9 +112,9 @@ class Pass {
       const int span = task / parts, column = span % run_spans * kSpanColumns;
       const Run& run = runs_[span / run_spans];
       thread_local Buffer<float> own;
-      float* activations =
-          shared ? shared + size_t(run.first) * run_spans * kSpanColumns + size_t(run.count) * column
-                 : own.reserve(kMaxStripTokens * kSpanColumns);
+      float* activations = shared ? shared + size_t(run.first) * run_spans * kSpanColumns +
+                                        size_t(run.count) * column
+                                  : own.reserve(kMaxStripTokens * kSpanColumns);
       const int task_strips = kSpanStrips / parts;
       activate(run, column / kStripRows + task % parts * task_strips, task_strips, activations);
       if (shared && std::atomic_ref(unfinished_parts_[span].count).fetch_sub(1) != 1) return;
@@ -147,7 +147,8 @@ class Pass {
     const int strips = divide_up(hidden_, kStripRows);
     // Every task reads all the inner activations, so many picks call for wide tasks.
     const bool crowded = pick_tokens_.size() >= 8 * runs_.size();
-    const int task_strips = std::clamp(strips / ((crowded ? 3 : 8) * context_->pool.threads()), 1, 8);
+    const int task_strips =
+        std::clamp(strips / ((crowded ? 3 : 8) * context_->pool.threads()), 1, 8);
     context_->pool.run(divide_up(strips, task_strips), [&](int task) {
       const int first = task * task_strips, count = std::min(task_strips, strips - first);
       const size_t strip_floats = size_t(tokens_.count) * kStripRows;
@@ -173,10 +174,9 @@ class Pass {
                                : (*(&run + 1)->expert)[Experts::kDown].strip(first);
     StripSums sums;
     for (int s = 0; s < strips; ++s) {
-      down_.multiply({interleaved_strip(down, first + s),
-                      s + 1 < strips ? down.strip(first + s + 1) : after, inner_,
-                      inner_rows_ + run.first * inner_stride_, inner_stride_, run.count,
-                      sums.values});
+      down_.multiply(
+          {interleaved_strip(down, first + s), s + 1 < strips ? down.strip(first + s + 1) : after,
+           inner_, inner_rows_ + run.first * inner_stride_, inner_stride_, run.count, sums.values});
       context_->kernels.add_weighted(sums.values, &pick_tokens_[run.first],
                                      &pick_weights_[run.first], run.count,
                                      totals + size_t(s) * tokens_.count * kStripRows);
@@ -228,10 +228,10 @@ void Experts::run(Context& context, const RoutedTokens& tokens) const {
   thread_local Pass pass;
   const size_t hidden = experts_[0][kGate].columns;
   for (size_t t = 0; t < size_t(tokens.count); t += kMaxPassTokens) {
-    pass.run(context, experts_,
-             {tokens.x + t * hidden, tokens.ids + t * tokens.top_k,
-              tokens.weights + t * tokens.top_k, tokens.out + t * hidden,
-              std::min(kMaxPassTokens, tokens.count - int(t)), tokens.top_k});
+    pass.run(
+        context, experts_,
+        {tokens.x + t * hidden, tokens.ids + t * tokens.top_k, tokens.weights + t * tokens.top_k,
+         tokens.out + t * hidden, std::min(kMaxPassTokens, tokens.count - int(t)), tokens.top_k});
   }
 }
 

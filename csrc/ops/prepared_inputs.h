@@ -38,7 +38,8 @@ class PreparedInputs {
     });
   }
 
-  // Multiplies a strip of matrices[index] by `tokens` rows at `from`: these rows, or a copy of some.
+  // Multiplies a strip of matrices[index] by `tokens` rows at `from`: these rows, or a copy of
+  // some.
   void multiply(size_t index, const Matrix& matrix, int strip, const uint8_t* next_strip,
                 const uint8_t* from, int tokens, StripSums& sums) const {
     parts_[index].kernels.multiply({interleaved_strip(matrix, strip), next_strip, matrix.columns,

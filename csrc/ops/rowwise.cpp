@@ -22,8 +22,8 @@ void swiglu(Context& context, const float* gate_up, int tokens, int width, float
   });
 }
 
-void route(Context& context, const float* logits, int tokens, int experts,
-           int top_k, bool renormalise, int64_t* ids, float* weights) {
+void route(Context& context, const float* logits, int tokens, int experts, int top_k,
+           bool renormalise, int64_t* ids, float* weights) {
   for_each_row(context, tokens, experts * top_k, [&](int t) {
     thread_local Buffer<float> buffer;
     float* scores = buffer.reserve(experts);

@@ -18,7 +18,7 @@ void add_and_norm(Context& context, float* residual, const float* branch, float 
 void swiglu(Context& context, const float* gate_up, int tokens, int width, float* out);
 
 // The `top_k` likeliest experts under softmax(logits), lowest id first among equals.
-void route(Context& context, const float* logits, int tokens, int experts,
-           int top_k, bool renormalise, int64_t* ids, float* weights);
+void route(Context& context, const float* logits, int tokens, int experts, int top_k,
+           bool renormalise, int64_t* ids, float* weights);
 
 }  // namespace kt

@@ -43,6 +43,9 @@ class Kernels(Protocol):
     def record(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         """A function that repeats the kernel calls of `step`, on the same memory, without Python."""
 
+    def read_later(self, values: torch.Tensor) -> Callable[[], list[int]]:
+        """A function that waits for the work queued so far, and gives `values` as they are then."""
+
     def embed(self, table: Matrix, ids: torch.Tensor, scale: float) -> torch.Tensor: ...
 
     def linear(

@@ -28,9 +28,10 @@ class Embedding(KernelOperator):
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
-        self.table = runtime.kernels(self.generate_device).load_matrix(self.stored("weight"))
-        if self.step_device != self.generate_device:
-            runtime.gpus[self.step_device].memory.share(self.table.data)
+        if self.step_device == self.generate_device:
+            self.table = self.kernels.load_matrix(self.stored("weight"))
+        else:
+            self.table = runtime.gpus[self.step_device].load_matrix_in_ram(self.stored("weight"))
 
     def forward(self, ids: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
         rows = self.kernels.embed(self.table, ids.reshape(-1).int().contiguous(), scale)

@@ -40,7 +40,11 @@ class Trunk(KernelOperator):
         return self._add_and_norm(residual, branch, self.norm, self._final_gain)[1]
 
     def _add_and_norm(
-        self, residual: torch.Tensor, branch: torch.Tensor | None, norm: nn.Module, gain: float = 1.0
+        self,
+        residual: torch.Tensor,
+        branch: torch.Tensor | None,
+        norm: nn.Module,
+        gain: float = 1.0,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The stream moves to the norm's device, which is how it crosses a split between layers."""
         if behaves_as(norm, RMSNorm):

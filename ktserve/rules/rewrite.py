@@ -33,9 +33,9 @@ class Placement:
 
 
 def _is_structure(path: str) -> bool:
-    """Whether the trunk does the module's job itself, and only uses its children."""
+    """Whether the module has no weights, and an operator above it does its job."""
     in_layers = path.startswith("model.layers") and path.count(".") <= 2
-    return in_layers or path in ("", "model.rotary_emb")
+    return in_layers or path in ("", "model.rotary_emb") or path.endswith(".act_fn")
 
 
 def _required_class(path: str) -> type[KernelOperator] | None:

@@ -82,7 +82,9 @@ class Checkpoint:
 
     def format_name(self, parameter: str) -> str:
         module = parameter.rpartition(".")[0]
-        stored = self._experts[module][0].down if module in self._experts else self.tensor(parameter)
+        stored = (
+            self._experts[module][0].down if module in self._experts else self.tensor(parameter)
+        )
         return stored.format_name
 
     def read(self, parameter: str) -> np.ndarray:

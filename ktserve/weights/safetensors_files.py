@@ -17,7 +17,9 @@ def find_safetensors(path: Path) -> list[Path]:
     if not index.is_file():
         return sorted(folder.glob("*.safetensors"))
     try:
-        files = [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
+        files = [
+            folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())
+        ]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise StartupError(f"{index} is damaged ({one_line(error)}); download it again") from error
     for file in files:

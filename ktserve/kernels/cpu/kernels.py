@@ -36,6 +36,7 @@ class CpuKernels:
         self, level: str, cpus: Sequence[int], weight_bytes: int, map_experts: bool = False
     ) -> None:
         self.context = native.Context(level, list(cpus))
+        self.leader_cpu = cpus[0]
         self.arena = Arena(huge_pages(weight_bytes))
         self._map_experts = map_experts
         self._matrices: dict[StoredTensor, Matrix] = {}
@@ -85,6 +86,9 @@ class CpuKernels:
 
         return replay
 
+    def read_later(self, values: torch.Tensor) -> Callable[[], list[int]]:
+        return values.tolist().copy
+
     def _run(self, call: Any, *operands: object) -> None:
         """`operands` own the memory that the call points to."""
         if self._recording is None:
@@ -95,7 +99,9 @@ class CpuKernels:
     def embed(self, table: Matrix, ids: torch.Tensor, scale: float) -> torch.Tensor:
         out = torch.empty(len(ids), table.shape.columns, dtype=torch.float32)
         ids_at = address(ids, len(ids), dtype=torch.int32)
-        self._run(native.embed(table.native, ids_at, len(ids), scale, address(out)), table, ids, out)
+        self._run(
+            native.embed(table.native, ids_at, len(ids), scale, address(out)), table, ids, out
+        )
         return out
 
     def linear(
@@ -148,7 +154,10 @@ class CpuKernels:
         self, logits: torch.Tensor, top_k: int, renormalise: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
         tokens, experts = logits.shape
-        ids, weights = torch.empty(tokens, top_k, dtype=torch.int64), logits.new_empty(tokens, top_k)
+        ids, weights = (
+            torch.empty(tokens, top_k, dtype=torch.int64),
+            logits.new_empty(tokens, top_k),
+        )
         call = native.route(
             address(logits), tokens, experts, top_k, renormalise, ids.data_ptr(), address(weights)
         )

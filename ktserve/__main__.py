@@ -1,0 +1,3 @@
+from ktserve.cli.main import main
+
+main()

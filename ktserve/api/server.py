@@ -1,0 +1,43 @@
+"""Runs the application and the engine together, and stops them together."""
+
+import asyncio
+import signal
+import socket
+
+import uvicorn
+
+from ktserve.api.app import create_app
+from ktserve.api.service import Service
+from ktserve.logs import log
+from ktserve.settings import Settings
+
+_DRAIN_SECONDS = 3
+
+
+async def serve(settings: Settings, listener: socket.socket) -> None:
+    service = Service(settings)
+    config = uvicorn.Config(
+        create_app(service),
+        log_level="warning",
+        lifespan="off",
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+        timeout_keep_alive=120,
+    )
+    server = uvicorn.Server(config)
+    # uvicorn raises the signal again once it has stopped, and the engine must be stopped after that.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    log.info("Listening on %s", url)
+    http = asyncio.create_task(server.serve([listener]))
+    model = asyncio.create_task(
+        service.run(lambda: log.info("Ready: %s at %s/v1", service.model_name, url))
+    )
+    await asyncio.wait([http, model], return_when=asyncio.FIRST_COMPLETED)
+    server.should_exit = True
+    await http
+    if model.done():
+        model.result()
+    model.cancel()
+    await asyncio.wait([model])

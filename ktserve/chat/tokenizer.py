@@ -1,0 +1,76 @@
+"""A model's tokenizer, chat template and generation defaults."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ktserve.errors import RequestError, StartupError, one_line
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def well_formed(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no encoding can hold."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False
+            )
+            self._backend = self._tokenizer.backend_tokenizer
+        # transformers raises whatever a damaged file happens to cause.
+        except Exception as error:
+            raise StartupError(
+                f"cannot load a tokenizer from {folder} ({one_line(error)}); download the model's "
+                "tokenizer files"
+            ) from error
+        # Without its files, transformers builds a tokenizer that knows only the special tokens.
+        if self._backend.get_vocab_size(with_added_tokens=False) < 16:
+            raise StartupError(f"{folder} has no tokenizer.json; download it")
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.defaults = _read_json(folder / "generation_config.json")
+        ends = [self._tokenizer.eos_token_id]
+        for source in (self.defaults, _read_json(folder / "config.json")):
+            value = source.get("eos_token_id")
+            ends += value if isinstance(value, list) else [value]
+        self.end_tokens = frozenset(token for token in ends if isinstance(token, int))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch form releases the GIL, so a long prompt does not stall other streams.
+        [encoded] = self._backend.encode_batch_fast(
+            [well_formed(text)], add_special_tokens=add_special_tokens
+        )
+        return encoded.ids
+
+    def decode(self, tokens: list[int], keep_special: bool = False) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=not keep_special)
+
+    def render(self, messages: list[dict[str, Any]], **options: Any) -> str:
+        """transformers runs the template in Jinja's sandbox."""
+        if not self._tokenizer.chat_template:
+            raise RequestError("this model has no chat template; use /v1/completions", "messages")
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **options
+            )
+        # A template is a program, and fails on messages that it does not expect in any way it likes.
+        except Exception as error:
+            raise RequestError(
+                f"the model's chat template refused the messages: {one_line(error)}", "messages"
+            ) from error
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        return {}
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"{file} is damaged ({one_line(error)}); download it again") from error

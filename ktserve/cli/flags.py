@@ -1,0 +1,39 @@
+"""The server's flags."""
+
+import argparse
+from typing import NoReturn
+
+from ktserve.errors import StartupError
+from ktserve.settings import Settings
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message}; see ktserve --help")
+
+
+def parse_settings(arguments: list[str]) -> Settings:
+    parser = _Parser(
+        prog="ktserve",
+        usage="ktserve --model_path MODEL [--gguf_path PATH] [options]",
+        description="Serves a mixture-of-experts model. Sizes left out are fitted to the machine.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--model_path", required=True, metavar="MODEL", help="a Hugging Face folder or id")
+    add("--gguf_path", metavar="PATH", help="a GGUF file or its folder (the model's safetensors)")
+    add("--optimize_config_path", metavar="FILE", help="a rule file (the family's own)")
+    add("--model_name", metavar="NAME", help="the name that clients see")
+    add("--host", help="the address to listen on (127.0.0.1)")
+    add("--port", type=int, help="the port to listen on (10002)")
+    add("--cpu_infer", type=int, metavar="N", help="CPU threads")
+    add("--cache_lens", type=int, metavar="N", help="tokens of KV cache, shared by all requests")
+    add("--chunk_size", type=int, metavar="N", help="the most prompt tokens in one step")
+    add("--max_batch_size", type=int, metavar="N", help="requests that run together (8)")
+    add("--max_new_tokens", type=int, metavar="N", help="the limit for requests that set none")
+    add("--gpu_memory_gb", type=float, metavar="GB", help="the most VRAM to use on each card")
+    add("--gpu_experts", type=int, metavar="N", help="experts cached in VRAM, for each layer")
+    add("--use_cuda_graph", action=argparse.BooleanOptionalAction, help="replay decode steps (on)")
+    add("--log_level", choices=["debug", "info", "warning", "error"])
+    return Settings(**vars(parser.parse_args(arguments)))

@@ -1,0 +1,136 @@
+"""The front end's side of the engine process: starts it, talks to it, and notices its end."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncGenerator, Callable
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from ktserve.engine.messages import (
+    Cancel,
+    Command,
+    Failed,
+    Generate,
+    Loading,
+    Output,
+    Outputs,
+    Ready,
+    Report,
+)
+from ktserve.errors import EngineError
+from ktserve.settings import Settings
+
+# The address of a Unix socket holds 107 bytes.
+_LONGEST_TEMPORARY_FOLDER = 70
+
+
+class EngineClient:
+    def __init__(self, settings: Settings, on_status: Callable[[Loading | Ready], None]) -> None:
+        self._settings = settings
+        self._on_status = on_status
+        self._streams: dict[int, asyncio.Queue[Output]] = {}
+        self._socket: zmq.asyncio.Socket | None = None
+
+    async def run(self, folder: Path) -> NoReturn:
+        """Serves until cancelled. Raises EngineError if the engine fails or ends."""
+        fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
+        private = tempfile.mkdtemp(prefix="ktserve-", dir=None if fits else "/tmp")
+        address = f"ipc://{private}/engine"
+        context = zmq.asyncio.Context()
+        socket = self._socket = context.socket(zmq.PAIR)
+        socket.hwm = 0
+        socket.bind(address)
+        process = self._spawn(address, folder)
+        reason = "the server is shutting down"
+        try:
+            await self._listen(socket, process, private)
+        except EngineError as error:
+            reason = str(error)
+            raise
+        finally:
+            self._socket = None
+            for request_id, stream in self._streams.items():
+                stream.put_nowait(Output(request_id, finish="error", error=reason))
+            with process:
+                process.kill()
+            context.destroy(linger=0)
+            shutil.rmtree(private, ignore_errors=True)
+
+    async def generate(self, request: Generate) -> AsyncGenerator[Output, None]:
+        """Closing the generator early cancels the request."""
+        if self._socket is None:
+            raise EngineError("the engine is not running")
+        stream = self._streams[request.id] = asyncio.Queue[Output]()
+        finished = False
+        try:
+            self._send(request)
+            while not finished:
+                output = await stream.get()
+                finished = output.finish is not None
+                if output.finish == "error":
+                    raise EngineError(output.error)
+                yield output
+        finally:
+            del self._streams[request.id]
+            if not finished:
+                self._send(Cancel(request.id))
+
+    def _send(self, command: Command) -> None:
+        # The queue has no limit, so this only waits if the engine is gone, which `run` reports.
+        if self._socket is not None:
+            self._socket.send(msgspec.msgpack.encode(command))
+
+    def _spawn(self, address: str, folder: Path) -> subprocess.Popen[bytes]:
+        # -P and PYTHONPATH give the child exactly this process's modules.
+        command = [sys.executable, "-P", "-m", "ktserve.engine.process", address, str(folder)]
+        path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
+        process = subprocess.Popen(
+            command, bufsize=0, stdin=subprocess.PIPE, env=os.environ | {"PYTHONPATH": path}
+        )
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(msgspec.json.encode(self._settings) + b"\n")
+        return process
+
+    async def _listen(
+        self, socket: zmq.asyncio.Socket, process: subprocess.Popen[bytes], private: str
+    ) -> NoReturn:
+        decoder = msgspec.msgpack.Decoder(Report)
+        socket.rcvtimeo = 250
+        while True:
+            # Looked at first, so that the engine's last words are read before its end is reported.
+            status = process.poll()
+            try:
+                report = decoder.decode(await socket.recv())
+            except zmq.Again:
+                if status is not None:
+                    raise EngineError(_describe_exit(status)) from None
+                continue
+            if isinstance(report, Outputs):
+                for output in report.outputs:
+                    if stream := self._streams.get(output.id):
+                        stream.put_nowait(output)
+            elif isinstance(report, Failed):
+                raise EngineError(report.reason)
+            else:
+                # The connection no longer needs its name, and a kill now leaves nothing behind.
+                shutil.rmtree(private, ignore_errors=True)
+                self._on_status(report)
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "the engine was killed, probably because the machine ran out of memory"
+    if status < 0:
+        return f"the engine crashed: {signal.strsignal(-status)}"
+    return f"the engine exited with status {status}"

@@ -1,0 +1,80 @@
+"""The engine's own process: `python -m ktserve.engine.process ADDRESS FOLDER`, settings on stdin."""
+
+import os
+import select
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+import zmq
+
+from ktserve.engine.messages import Cancel, Command, Failed, Loading, Outputs, Report
+from ktserve.errors import KtserveError, one_line
+from ktserve.logs import Progress, log, log_to_stderr
+from ktserve.settings import Settings
+
+if TYPE_CHECKING:
+    from ktserve.engine.engine import Engine
+
+
+def _exit_with_parent() -> None:
+    """Only the parent holds the other end of stdin, so it closes however the parent ends."""
+    select.select([sys.stdin], [], [])
+    os._exit(0)
+
+
+def _serve(engine: "Engine", socket: zmq.Socket, send: Callable[[Report], None]) -> NoReturn:
+    decoder = msgspec.msgpack.Decoder(Command)
+    while True:
+        while engine.idle or socket.poll(0):
+            command = decoder.decode(socket.recv())
+            if isinstance(command, Cancel):
+                engine.scheduler.cancel(command.id)
+            else:
+                engine.scheduler.add(command)
+            if engine.idle:
+                engine.step()
+        if outputs := engine.step():
+            send(Outputs(outputs))
+
+
+def main(address: str, folder: str) -> None:
+    settings = msgspec.json.decode(sys.stdin.readline(), type=Settings)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # Ctrl-C reaches the whole process group, and the parent decides what follows.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    log_to_stderr(settings.log_level)
+    # Rule files may name classes in the working directory. It goes last, so it shadows nothing.
+    sys.path.append(os.getcwd())
+    context = zmq.Context()
+    socket = context.socket(zmq.PAIR)
+    socket.hwm = 0
+    socket.connect(address)
+
+    def send(report: Report) -> None:
+        socket.send(msgspec.msgpack.encode(report))
+
+    try:
+        progress = Progress(lambda phase, share: send(Loading(phase, share)))
+        progress.begin("starting the engine")
+        from ktserve.engine.engine import Engine
+
+        engine = Engine(settings, Path(folder), progress)
+        send(engine.limits)
+        _serve(engine, socket, send)
+    except KtserveError as error:
+        send(Failed(str(error)))
+    except Exception as error:
+        log.exception("The engine failed")
+        send(Failed(f"the engine failed: {one_line(error)}"))
+    context.destroy(linger=2000)
+    # A normal exit would wait for the GPU, which may be what failed.
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,151 @@
+"""Runs steps on the loaded model."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from ktserve.engine.messages import Generate, Logprobs, Sampling
+from ktserve.engine.packing import Packer
+from ktserve.engine.sampler import log_probabilities, sample
+from ktserve.engine.sequence import Chunk, Sample, Sequence, Step
+from ktserve.errors import one_line
+from ktserve.kernels.batch import Batch
+from ktserve.kernels.staging import HEAD_ROWS, MOST_RECORDED_TOKENS
+from ktserve.logs import Progress, log
+from ktserve.planning.loader import LoadedModel
+from ktserve.settings import PAGE_TOKENS
+
+# A recording on the CPU keeps all its activations, and larger batches hide Python's cost anyway.
+_MOST_RECORDED_ON_CPU = 8
+
+Result = Callable[[], list[Sample]]
+
+
+class Runner:
+    def __init__(self, model: LoadedModel) -> None:
+        self._model = model
+        plan = model.plan
+        self._device = model.kernels.device
+        self._gpus = list(model.runtime.gpus.values())
+        sequences = plan.settings.max_batch_size
+        self._packer = Packer(self._device, plan.chunk_tokens, sequences, plan.context_tokens)
+        self._sampled = torch.zeros(sequences, dtype=torch.int32, device=self._device)
+        self._recordings: dict[int, Callable[[], torch.Tensor]] = {}
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether launching a decode step returns before the step is done."""
+        return bool(self._gpus and self._recordings)
+
+    @torch.inference_mode()
+    def prepare(self, progress: Progress) -> None:
+        """Runs each kind of step once, so that no request waits for a compiler, and records."""
+        plan = self._model.plan
+        longest = min(plan.chunk_tokens, plan.context_tokens)
+        lengths = [1, 2]
+        if self._gpus:
+            lengths += [n for n in (12, 24, 48, 100, 300, 600, 1500) if n < longest] + [longest]
+        progress.begin("compiling kernels" if self._gpus else "checking the model", len(lengths))
+        for length in lengths:
+            self.launch(_blank_step([min(length, longest)]))()
+            progress.advance()
+        self.launch(_blank_step([min(HEAD_ROWS, longest)], Sampling(prompt_logprobs=1)))()
+        if self._gpus and not plan.settings.use_cuda_graph:
+            log.info("CUDA graphs are off: decode runs eagerly, which is slower")
+        elif self._model.replayable:
+            self._record_decode_steps(progress)
+        self.rest()
+
+    def _record_decode_steps(self, progress: Progress) -> None:
+        most = MOST_RECORDED_TOKENS if self._gpus else _MOST_RECORDED_ON_CPU
+        most = min(most, self._model.plan.settings.max_batch_size)
+        progress.begin("recording decode steps", most)
+        # Largest first, so that the others reuse its memory.
+        for size in range(most, 0, -1):
+            step = _blank_step([1] * size)
+            if self._gpus:
+                self.launch(step)()
+            self._packer.upload(step)
+            try:
+                recording = self._model.kernels.record(partial(self._decode, self._packer.batch()))
+            except RuntimeError as error:
+                log.warning("Decode runs eagerly, as recording it failed: %s", one_line(error))
+                self._recordings.clear()
+                return
+            self._recordings[size] = recording
+            progress.advance()
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> Result:
+        """Starts the step. Calling the result waits for its samples."""
+        self._packer.upload(step)
+        recording = self._recordings.get(len(step.chunks)) if step.is_decode else None
+        for gpu in self._gpus:
+            gpu.begin_step(replayed=recording is not None)
+        logits = recording() if recording else self._run_eagerly(step)
+        chunks = [chunk for chunk in step.chunks if chunk.samples]
+        tokens = self._sampled[: len(chunks)]
+        logprobs: list[Logprobs | None] = [None] * len(chunks)
+        if chunks:
+            settings = [chunk.sequence.request.sampling for chunk in chunks]
+            tokens.copy_(sample(logits, settings, [chunk.end for chunk in chunks]))
+            for row, each in enumerate(settings):
+                if each.logprobs is not None:
+                    [logprobs[row]] = log_probabilities(
+                        logits[row : row + 1], tokens[row : row + 1], each.logprobs
+                    )
+        read_tokens = self._model.kernels.read_later(tokens)
+
+        def result() -> list[Sample]:
+            samples = list(map(Sample, read_tokens(), logprobs))
+            for gpu in self._gpus:
+                gpu.check()
+            return samples
+
+        return result
+
+    def rest(self) -> None:
+        """Lets the threads that serve the GPU sleep until the next step."""
+        for gpu in self._gpus:
+            gpu.rest()
+
+    def _decode(self, batch: Batch) -> torch.Tensor:
+        return self._model.head(self._run_trunk(batch))
+
+    def _run_trunk(self, batch: Batch) -> torch.Tensor:
+        for gpu in self._gpus:
+            if gpu is self._model.kernels:
+                gpu.fill_awaited_tokens(batch.token_ids, self._sampled)
+        return self._model.trunk(batch)
+
+    def _run_eagerly(self, step: Step) -> torch.Tensor:
+        """The logits of the chunks that sample."""
+        hidden = self._run_trunk(self._packer.batch())
+        parts = hidden.split([chunk.logits for chunk in step.chunks])
+        for chunk, rows in zip(step.chunks, parts, strict=True):
+            if chunk.logits > chunk.samples:
+                self._score_prompt(chunk, rows[: chunk.logits - chunk.samples])
+        last = [rows[-1:] for chunk, rows in zip(step.chunks, parts, strict=True) if chunk.samples]
+        return self._model.head(torch.cat(last)) if last else hidden[:0]
+
+    def _score_prompt(self, chunk: Chunk, hidden: torch.Tensor) -> None:
+        sequence = chunk.sequence
+        top = sequence.request.sampling.prompt_logprobs or 0
+        for rows in hidden.split(HEAD_ROWS):
+            first = len(sequence.prompt_logprobs) + 1
+            following = torch.tensor(sequence.tokens[first : first + len(rows)])
+            sequence.prompt_logprobs += log_probabilities(self._model.head(rows), following, top)
+
+
+def _blank_step(lengths: list[int], sampling: Sampling | None = None) -> Step:
+    """Varied tokens that all write to page 0, for use before any request holds it."""
+    sampling = sampling or Sampling()
+    step = Step()
+    for length in lengths:
+        prompt = [at % 97 for at in range(length + 1)]
+        sequence = Sequence(Generate(id=-1, prompt=prompt, max_tokens=1, sampling=sampling))
+        sequence.pages.extend([0] * (length // PAGE_TOKENS + 1))
+        logits = 1 if sampling.prompt_logprobs is None else length
+        step.chunks.append(Chunk(sequence, 0, length, logits, samples=True))
+    return step

@@ -1,0 +1,76 @@
+"""A request inside the engine, and the pieces of it that steps compute."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ktserve.engine.messages import Generate, Logprobs
+from ktserve.engine.pages import page_key
+from ktserve.settings import PAGE_TOKENS
+
+
+class Sequence:
+    """Tokens known against tokens computed. Both count those in steps that are still running."""
+
+    def __init__(self, request: Generate) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.awaited = 0  # Tokens that running steps are sampling.
+        self.sample_row = 0  # Where the newest of them is, among its step's samples.
+        self.computed = 0
+        self.pages = array("i")
+        self.published_pages = 0
+        self.cached_tokens = 0
+        self.prompt_logprobs: list[Logprobs] = []
+        self.ended = False
+        self._keys = [b""]
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def uncomputed(self) -> int:
+        """None are left once the last token that may be generated is on its way."""
+        if self.generated + self.awaited >= self.request.max_tokens:
+            return 0
+        return len(self.tokens) + self.awaited - self.computed
+
+    @property
+    def first_needed_logits(self) -> int:
+        """The first position that must be computed, not taken from the prefix cache."""
+        if self.request.sampling.prompt_logprobs is not None and not self.generated:
+            return len(self.prompt_logprobs)
+        return len(self.tokens) + self.awaited - 1
+
+    def key(self, page: int) -> bytes:
+        while (known := len(self._keys) - 1) <= page:
+            tokens = self.tokens[known * PAGE_TOKENS : (known + 1) * PAGE_TOKENS]
+            self._keys.append(page_key(self._keys[-1], tokens))
+        return self._keys[page + 1]
+
+
+class Chunk(NamedTuple):
+    """Positions [start, end) of a sequence. The last `logits` of them need their logits."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    logits: int
+    samples: bool
+
+
+class Sample(NamedTuple):
+    token: int  # Negative if the logits were not finite.
+    logprobs: Logprobs | None = None
+
+
+@dataclass
+class Step:
+    """Chunks of one token come first. Samples are in the order of the chunks that have one."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+
+    @property
+    def is_decode(self) -> bool:
+        return all(chunk.end - chunk.start == 1 and chunk.samples for chunk in self.chunks)

@@ -1,0 +1,54 @@
+"""Sizes that the plan and the GPU kernels have to agree on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ktserve.kernels.matrices import ExpertShape
+
+# Logits of a prompt are computed for this many tokens at a time.
+HEAD_ROWS = 64
+# The largest decode batch that is replayed from a recording.
+MOST_RECORDED_TOKENS = 64
+# Streamed prefill copies experts through a ring of this many segments.
+RING_SEGMENTS = 6
+_SEGMENT_BYTES = 128 << 20
+_STAGING_BYTES = 96 << 20
+
+Layers = Sequence[tuple[ExpertShape, int]]
+
+
+@dataclass(frozen=True)
+class GpuSizes:
+    """One card's part of the plan. The first three are bytes."""
+
+    limit: int
+    matrices: int
+    expert_memory: int
+    cached_per_layer: int | None
+    decode_tokens: int
+    top_k: int
+
+
+def _whole_experts(layers: Layers, size: int) -> int:
+    """How many of the largest experts fit in `size`: at least one, and no more than a layer has."""
+    largest = max(shape.bytes for shape, _ in layers)
+    return max(1, min(size // largest, max(count for _, count in layers)))
+
+
+def staging_slots(layers: Layers) -> int:
+    """Room for the experts that a decode step fetches without keeping them."""
+    return min(32, _whole_experts(layers, _STAGING_BYTES))
+
+
+def staging_bytes(layers: Layers) -> int:
+    return staging_slots(layers) * max(shape.bytes for shape, _ in layers)
+
+
+def segment_bytes(layers: Layers) -> int:
+    return _whole_experts(layers, _SEGMENT_BYTES) * max(shape.bytes for shape, _ in layers)
+
+
+def least_expert_memory(layers: Layers, cached_per_layer: int = 0) -> int:
+    """The VRAM for staging and a cache of this size. The ring borrows from both."""
+    cached = sum(shape.bytes * min(count, cached_per_layer) for shape, count in layers)
+    return max(staging_bytes(layers) + cached, RING_SEGMENTS * segment_bytes(layers))

@@ -1,0 +1,124 @@
+"""Carries out a plan: allocates each device's memory and reads the weights into it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from ktserve.errors import KtserveError, StartupError, one_line
+from ktserve.kernels.cpu.kernels import CpuKernels
+from ktserve.kernels.interface import Kernels
+from ktserve.kernels.runtime import Runtime
+from ktserve.kernels.staging import GpuSizes
+from ktserve.logs import Progress, log
+from ktserve.operators import Trunk
+from ktserve.operators.attention import rotary_angles
+from ktserve.operators.base import KernelOperator
+from ktserve.operators.transfers import convert_around
+from ktserve.planning.plan import Plan, stock_dtype, stock_parameters
+from ktserve.rules.rewrite import Placement
+
+if TYPE_CHECKING:
+    from ktserve.kernels.gpu.kernels import GpuKernels
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedModel:
+    plan: Plan
+    runtime: Runtime
+    trunk: nn.Module
+    head: nn.Module
+    kernels: Kernels  # Of the device where a step begins and ends.
+    replayable: bool
+
+
+def load_model(plan: Plan, progress: Progress) -> LoadedModel:
+    # torch's own threads would compete with the pool for its cores.
+    torch.set_num_threads(1)
+    blueprint = plan.blueprint
+    called = [placement for placement in blueprint.placements if placement.is_called]
+    devices = {placement.step_device for placement in called}
+    runtime = _make_runtime(plan)
+    progress.begin("loading weights", sum(map(_stored_bytes, called)))
+    for placement in called:
+        _load(placement, plan, runtime, split=len(devices) > 1)
+        progress.advance(_stored_bytes(placement))
+    for gpu in runtime.gpus.values():
+        gpu.finish_loading(progress)
+
+    if stock := [placement.path for placement in called if stock_parameters(placement)]:
+        log.warning(
+            "%s and %d more modules run in plain torch on expanded weights, which is slow",
+            stock[0],
+            len(stock) - 1,
+        )
+    eager = [p.path for p in called if not getattr(type(p.module), "replayable", False)]
+    if eager:
+        log.warning("Decode runs eagerly, which is slower: %s is not replayable", eager[0])
+    elif len(devices) > 1:
+        log.warning("Decode runs eagerly, which is slower: it spans %s", ", ".join(sorted(devices)))
+    first = next(p for p in called if p.path == "model.embed_tokens")
+    return LoadedModel(
+        plan,
+        runtime,
+        trunk=blueprint.model.model,
+        head=blueprint.model.lm_head,
+        kernels=runtime.kernels(first.step_device),
+        replayable=not eager and len(devices) == 1,
+    )
+
+
+def _make_runtime(plan: Plan) -> Runtime:
+    host = plan.budgets["cpu"]
+    cpu = CpuKernels(plan.machine.level, plan.pool_cpus, host.matrices, plan.map_experts)
+    gpus = {name: _open_gpu(name, plan, cpu) for name in plan.budgets if name != "cpu"}
+    rotary = plan.blueprint.model.model.rotary_emb
+    angles = rotary_angles(rotary, plan.blueprint.config, plan.context_tokens)
+    return Runtime(cpu, gpus, plan.kv_pages, angles)
+
+
+def _open_gpu(name: str, plan: Plan, cpu: CpuKernels) -> "GpuKernels":
+    # Imported late, as torch's CPU builds come without Triton.
+    from ktserve.kernels.gpu.kernels import GpuKernels
+
+    budget = plan.budgets[name]
+    sizes = GpuSizes(
+        limit=budget.limit,
+        matrices=budget.matrices,
+        expert_memory=budget.expert_memory,
+        cached_per_layer=plan.settings.gpu_experts,
+        decode_tokens=plan.settings.max_batch_size,
+        top_k=plan.blueprint.config.num_experts_per_tok,
+    )
+    return GpuKernels(torch.device(name), cpu, sizes)
+
+
+def _stored_bytes(placement: Placement) -> int:
+    if isinstance(placement.module, KernelOperator):
+        return sum(tensor.mapped.nbytes for tensor in placement.module.matrices())
+    return sum(parameter.numel() for parameter in stock_parameters(placement).values())
+
+
+def _load(placement: Placement, plan: Plan, runtime: Runtime, split: bool) -> None:
+    module, checkpoint = placement.module, plan.blueprint.checkpoint
+    device, dtype = runtime.kernels(placement.step_device).device, torch.float32
+    if isinstance(module, KernelOperator):
+        module.attach(runtime)
+    elif names := list(stock_parameters(placement)):
+        dtype = stock_dtype(checkpoint, names)
+        for name in names:
+            value = torch.from_numpy(checkpoint.read(name)).to(device, dtype)
+            setattr(placement.original, name.rpartition(".")[2], nn.Parameter(value, False))
+    if not isinstance(module, Trunk) and (split or not isinstance(module, KernelOperator)):
+        convert_around(module, device, dtype)
+    if module is not placement.original and hasattr(type(module), "load"):
+        try:
+            type(module).load(module)
+        except KtserveError:
+            raise
+        # The class may be the user's, and raise anything.
+        except Exception as error:
+            raise StartupError(
+                f"{type(module).__name__}.load() failed for {placement.path}: {one_line(error)}"
+            ) from error

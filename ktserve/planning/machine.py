@@ -1,0 +1,125 @@
+"""What this machine offers: cores, RAM and GPUs."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from ktserve.errors import StartupError, one_line
+from ktserve.kernels.cpu.extension import choose_level
+from ktserve.logs import log
+
+_CGROUP = Path("/sys/fs/cgroup")
+_TOPOLOGY = Path("/sys/devices/system/cpu")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    level: str
+    cores: list[list[int]]  # The CPUs that this process may use, by physical core.
+    cpu_quota: float
+    free_ram: int
+    gpus: list[Gpu]
+
+    def pool_cpus(self, wanted: int | None) -> list[int]:
+        """One entry for each thread of the pool: the CPU to pin it to, or -1."""
+        cpus = [core[n] for n in range(8) for core in self.cores if n < len(core)]
+        most = max(1, int(min(len(cpus), self.cpu_quota)))
+        if wanted is None:
+            # The thread that drives the GPU needs a CPU too.
+            wanted = max(1, min(len(self.cores), most - bool(self.gpus)))
+        elif wanted > most:
+            log.warning("%d threads were asked for, but only %d can run: using those", wanted, most)
+            wanted = most
+        # A small pool is left free to move, or two servers on one machine would share its cores.
+        if 2 * wanted <= len(self.cores):
+            return [-1] * wanted
+        return cpus[:wanted]
+
+
+def probe() -> Machine:
+    return Machine(choose_level(), _cores(), _cpu_quota(), _free_ram(), _gpus())
+
+
+def _words(file: Path) -> list[str]:
+    try:
+        return file.read_text().split()
+    except OSError:
+        return []
+
+
+def _cores() -> list[list[int]]:
+    cores: dict[str, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = _words(_TOPOLOGY / f"cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault("".join(siblings) or str(cpu), []).append(cpu)
+    return list(cores.values())
+
+
+def _cgroups() -> list[Path]:
+    """The process's own group and every one above it, as each may set a limit."""
+    paths = [line[3:] for line in _words(Path("/proc/self/cgroup")) if line.startswith("0::")]
+    own = Path(paths[0].lstrip("/") if paths else "")
+    return [_CGROUP / group for group in (own, *own.parents)]
+
+
+def _cpu_quota() -> float:
+    limits = [_words(group / "cpu.max") for group in _cgroups()]
+    limits.append([w for n in ("quota", "period") for w in _words(_CGROUP / f"cpu/cpu.cfs_{n}_us")])
+    quotas = (int(pair[0]) / int(pair[1]) for pair in limits if pair and pair[0].isdigit())
+    return min(quotas, default=math.inf)
+
+
+def _free_ram() -> int:
+    files = [group / "memory.max" for group in _cgroups()]
+    files.append(_CGROUP / "memory/memory.limit_in_bytes")
+    limits = [int(word) for file in files for word in _words(file) if word.isdigit()]
+    return min([psutil.virtual_memory().available, *limits])
+
+
+def driver_version() -> str | None:
+    """The NVIDIA driver's version, if this process can see a card."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not any(Path("/dev").glob("nvidia[0-9]*")):
+        return None
+    words = _words(Path("/proc/driver/nvidia/version"))
+    return next((word for word in words if word[0].isdigit() and "." in word), "unknown")
+
+
+def _gpus() -> list[Gpu]:
+    way_out = 'or set CUDA_VISIBLE_DEVICES="" to run on the CPU'
+    if not torch.cuda.is_available():
+        if driver := driver_version():
+            build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "a CPU build"
+            raise StartupError(
+                f"there is an NVIDIA GPU (driver {driver}), but torch {torch.__version__} ({build}) "
+                f"cannot use it; install torch's cu126 build below driver 580 and its cu130 build "
+                f"from there on, {way_out}"
+            )
+        return []
+    gpus = []
+    for index in range(torch.cuda.device_count()):
+        card = torch.cuda.get_device_properties(index)
+        if card.major < 8:
+            raise StartupError(
+                f"cuda:{index} ({card.name}) has compute capability {card.major}.{card.minor}, "
+                f"below 8.0; leave it out of CUDA_VISIBLE_DEVICES, {way_out}"
+            )
+        try:
+            torch.ones(1, device=f"cuda:{index}").add_(1).item()
+            gpus.append(Gpu(card.name, torch.cuda.mem_get_info(index)[0]))
+        except RuntimeError as error:
+            raise StartupError(
+                f"torch cannot run on cuda:{index} ({card.name}): {one_line(error)}; "
+                f"install a torch build for this card, {way_out}"
+            ) from error
+    return gpus
