@@ -1,0 +1,65 @@
+"""Random weights that are valid blocks of a GGUF format, without running a quantiser."""
+
+import gguf
+import numpy as np
+
+# Byte offsets of a block's half-precision factor and, if it has one, the factor of its mins.
+_HALVES = {
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q4_K": (0, 2),
+    "Q5_K": (0, 2),
+    "Q6_K": (208,),
+    "Q4_1": (0, 2),
+    "Q5_1": (0, 2),
+}
+
+
+def dequantise(blocks: np.ndarray, format_name: str) -> np.ndarray:
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType[format_name]).astype(np.float32)
+
+
+def random_rows(
+    rng: np.random.Generator,
+    format_name: str,
+    rows: int,
+    columns: int,
+    deviation: float,
+    mean: float = 0.0,
+) -> np.ndarray:
+    """uint8 [rows, bytes]. Only float formats and those with mins can follow `mean`."""
+    kind = gguf.GGMLQuantizationType[format_name]
+    block_columns, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if block_columns == 1:
+        values = rng.standard_normal((rows, columns), dtype=np.float32) * deviation + mean
+        return gguf.quantize(values, kind).view(np.uint8)
+    count = rows * columns // block_columns
+    words = rng.integers(0, 2**64, -(-count * block_bytes // 8), dtype=np.uint64)
+    blocks = words.view(np.uint8)[: count * block_bytes].reshape(count, block_bytes)
+
+    def sample(*factors: float) -> np.ndarray:
+        some = blocks[:256].copy()
+        _set_factors(some, format_name, [np.full(len(some), factor) for factor in factors])
+        return dequantise(some, format_name)
+
+    codes, jitter = sample(1, 0), rng.uniform(0.8, 1.2, count)
+    factors = [deviation / codes.std()]
+    if len(_HALVES.get(format_name, ())) == 2:
+        ratio = -codes.mean() / sample(0, 1).mean()
+        factor = deviation / sample(1, ratio).std()
+        factors = [factor, factor * ratio + mean / sample(0, 1).mean()]
+    _set_factors(blocks, format_name, [factor * jitter for factor in factors])
+    return blocks.reshape(rows, -1)
+
+
+def _set_factors(blocks: np.ndarray, format_name: str, factors: list[np.ndarray]) -> None:
+    halves = [factor.astype(np.float16).view(np.uint8).reshape(-1, 2) for factor in factors]
+    if format_name == "MXFP4":
+        blocks[:, 0] = 128 + np.round(np.log2(factors[0]))
+    elif format_name == "IQ1_M":
+        # Its factor is spread over the top nibbles of the last four 16-bit words.
+        nibbles = np.stack([halves[0] << 4, halves[0] & 0xF0], axis=2).reshape(-1, 4)
+        blocks[:, 49::2] = blocks[:, 49::2] & 0x0F | nibbles
+    else:
+        for offset, half in zip(_HALVES.get(format_name, (0,)), halves, strict=False):
+            blocks[:, offset : offset + 2] = half

@@ -1,0 +1,194 @@
+"""Writes a Qwen3-MoE model with random weights, which both ktserve and llama.cpp load.
+
+    python -m benchmarks.synthetic FOLDER [--layers N] [--skewed]
+
+By default it has the shapes and the Q4_K_M formats of Qwen3-30B-A3B. The embedding dominates the
+residual stream, so that routing follows the token and does not collapse onto a few experts.
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from benchmarks.blocks import random_rows
+
+# Every embedding has this mean, through which a router row can favour its expert for all tokens.
+_EMBEDDING_MEAN = 0.5
+# The spread of those favours at which an LRU over a quarter of 128 experts hits 75% of the time.
+_SKEW = 1.3
+_END = "<|endoftext|>"
+_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int = 48
+    hidden: int = 2048
+    inner: int = 768
+    experts: int = 128
+    top_k: int = 8
+    heads: int = 32
+    kv_heads: int = 4
+    head_dim: int = 128
+    vocabulary: int = 151936
+    positions: int = 40960
+    # The size of what attention and the experts add to the stream, against the embedding's 1.
+    branch_gain: float = 0.05
+
+
+class _Tensor(NamedTuple):
+    name: str
+    format_name: str
+    shape: tuple[int, ...]
+    deviation: float
+    mean: float = 0.0
+
+
+def _tensors(shape: Shape) -> Iterator[_Tensor]:
+    def matrix(name: str, format_name: str, *sizes: int, gain: float = 1.0) -> _Tensor:
+        return _Tensor(f"{name}.weight", format_name, sizes, gain * sizes[-1] ** -0.5)
+
+    def norm(name: str, width: int) -> _Tensor:
+        return _Tensor(f"{name}.weight", "F32", (width,), 0.02, 1.0)
+
+    hidden, inner, experts, gain = shape.hidden, shape.inner, shape.experts, shape.branch_gain
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    yield _Tensor("token_embd.weight", "Q4_K", (shape.vocabulary, hidden), 1.0, _EMBEDDING_MEAN)
+    yield norm("output_norm", hidden)
+    yield matrix("output", "Q6_K", shape.vocabulary, hidden)
+    for layer in range(shape.layers):
+        # Q4_K_M gives more bits to the first and last eighth of the layers, and every third between.
+        eighth, block = shape.layers // 8, f"blk.{layer}"
+        inside = eighth <= layer < 7 * shape.layers // 8
+        better = "Q4_K" if inside and (layer - eighth) % 3 != 2 else "Q6_K"
+        yield norm(f"{block}.attn_norm", hidden)
+        yield matrix(f"{block}.attn_q", "Q4_K", queries, hidden)
+        yield matrix(f"{block}.attn_k", "Q4_K", keys, hidden)
+        yield matrix(f"{block}.attn_v", better, keys, hidden)
+        yield matrix(f"{block}.attn_output", "Q4_K", hidden, queries, gain=gain)
+        yield norm(f"{block}.attn_q_norm", shape.head_dim)
+        yield norm(f"{block}.attn_k_norm", shape.head_dim)
+        yield norm(f"{block}.ffn_norm", hidden)
+        yield matrix(f"{block}.ffn_gate_inp", "F32", experts, hidden)
+        yield matrix(f"{block}.ffn_gate_exps", "Q4_K", experts, inner, hidden)
+        yield matrix(f"{block}.ffn_up_exps", "Q4_K", experts, inner, hidden)
+        yield matrix(f"{block}.ffn_down_exps", better, experts, hidden, inner, gain=4 * gain)
+
+
+def write_model(folder: Path, shape: Shape, skewed: bool = False) -> Path:
+    """Writes the config, the tokenizer and the weights. Returns the GGUF file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _write_config(folder, shape)
+    file = folder / "synthetic-Q4_K_M.gguf"
+    writer = gguf.GGUFWriter(file, "qwen3moe")
+    _describe(writer, shape, write_tokenizer(folder, shape.vocabulary))
+    tensors = list(_tensors(shape))
+    for name, format_name, sizes, _, _ in tensors:
+        kind = gguf.GGMLQuantizationType[format_name]
+        byte_shape = gguf.quant_shape_to_byte_shape(sizes, kind)
+        writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), int(np.prod(byte_shape)), kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    rng = np.random.default_rng(0)
+    # Tensors of one kind are overlapping runs of the same random rows, which is far quicker.
+    pools: dict[tuple[object, ...], np.ndarray] = {}
+    for tensor in tensors:
+        rows, key = int(np.prod(tensor.shape[:-1])), tensor[1:]
+        if key not in pools:
+            pools[key] = random_rows(
+                rng, tensor.format_name, rows + 997, tensor.shape[-1], *key[2:]
+            )
+        first = rng.integers(997)
+        writer.write_tensor_data(pools[key][first : first + rows])
+    writer.close()
+    set_routing(file, skewed)
+    return file
+
+
+def set_routing(file: Path, skewed: bool) -> None:
+    """Rewrites the routers in place, so that one file serves both workloads."""
+    rng = np.random.default_rng(1)
+    for tensor in gguf.GGUFReader(file, "r+").tensors:
+        if tensor.name.endswith("ffn_gate_inp.weight"):
+            experts, hidden = tensor.data.shape
+            rows = rng.standard_normal((experts, hidden)) * hidden**-0.5
+            favours = rng.standard_normal((experts, 1)) * (_SKEW if skewed else 0)
+            rows -= rows.mean(axis=1, keepdims=True)
+            tensor.data[:] = rows + favours / (hidden * _EMBEDDING_MEAN)
+
+
+def write_tokenizer(folder: Path, size: int) -> list[str]:
+    """Single bytes, then made-up words, then the end token. Returns them in order."""
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġw"]
+    tokens += [f"Ġw{number}" for number in range(size - len(tokens) - 1)] + [_END]
+    tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, [("Ġ", "w")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([_END])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "TokenizersBackend", "eos_token": _END, "chat_template": _TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return tokens
+
+
+def _write_config(folder: Path, shape: Shape) -> None:
+    config = {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "moe_intermediate_size": shape.inner,
+        "num_experts": shape.experts,
+        "num_experts_per_tok": shape.top_k,
+        "norm_topk_prob": True,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "vocab_size": shape.vocabulary,
+        "max_position_embeddings": shape.positions,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
+    }
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _describe(writer: gguf.GGUFWriter, shape: Shape, tokens: list[str]) -> None:
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_block_count(shape.layers)
+    writer.add_context_length(shape.positions)
+    writer.add_embedding_length(shape.hidden)
+    writer.add_feed_forward_length(shape.inner * shape.top_k)
+    writer.add_expert_feed_forward_length(shape.inner)
+    writer.add_expert_count(shape.experts)
+    writer.add_expert_used_count(shape.top_k)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_key_length(shape.head_dim)
+    writer.add_value_length(shape.head_dim)
+    writer.add_rope_freq_base(1e6)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.NORMAL] * (len(tokens) - 1) + [gguf.TokenType.CONTROL])
+    writer.add_token_merges(["Ġ w"])
+    writer.add_bos_token_id(len(tokens) - 1)
+    writer.add_eos_token_id(len(tokens) - 1)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--layers", type=int, default=Shape.layers)
+    parser.add_argument("--skewed", action="store_true")
+    arguments = parser.parse_args()
+    print(write_model(arguments.folder, Shape(layers=arguments.layers), arguments.skewed))

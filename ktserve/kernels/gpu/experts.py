@@ -1,0 +1,267 @@
+"""Routed experts, found by address, so that they may lie anywhere in VRAM.
+
+A *pick* is one token's choice of one expert:
+
+    out[t] = sum over picks of weight * down(silu(gate(x[t])) * up(x[t]))
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from ktserve.kernels.gpu.formats import strip_at
+from ktserve.kernels.gpu.products import (
+    TILE_ROWS,
+    operand_dtype,
+    strip_product,
+    strip_warps,
+    tile_options,
+    tile_product,
+)
+from ktserve.kernels.gpu.rowwise import silu
+from ktserve.kernels.matrices import STRIP_ROWS, ExpertShape
+
+
+@triton.jit
+def _address_of_pick(ids: tl.tensor, addresses: tl.tensor, pick: tl.tensor) -> tl.tensor:
+    expert = tl.load(ids + pick)
+    return tl.load(addresses + expert, expert >= 0, other=0)
+
+
+@triton.jit
+def _activate_picks(
+    ids: tl.tensor,
+    addresses: tl.tensor,
+    x: tl.tensor,
+    inner: tl.tensor,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    TOP_K: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    GATE_FORMAT: tl.constexpr,
+    UP_FORMAT: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    strip, pick = tl.program_id(0), tl.program_id(1)
+    address = _address_of_pick(ids, addresses, pick)
+    if address != 0:
+        x += pick // TOP_K * HIDDEN
+        gate_words = strip_at(address, strip, HIDDEN, GATE_FORMAT)
+        up_words = strip_at(address + UP_OFFSET, strip, HIDDEN, UP_FORMAT)
+        gate = strip_product(gate_words, x, HIDDEN, GATE_FORMAT, WARPS)
+        up = strip_product(up_words, x, HIDDEN, UP_FORMAT, WARPS)
+        rows = strip * 16 + tl.arange(0, 16)
+        tl.store(inner + pick * INNER + rows, silu(gate) * up, rows < INNER)
+
+
+@triton.jit
+def _project_picks(
+    ids: tl.tensor,
+    addresses: tl.tensor,
+    inner: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    DOWN_OFFSET: tl.constexpr,
+    FORMAT: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    strip, pick = tl.program_id(0), tl.program_id(1)
+    address = _address_of_pick(ids, addresses, pick)
+    sums = tl.zeros((16,), tl.float32)
+    if address != 0:
+        words = strip_at(address + DOWN_OFFSET, strip, INNER, FORMAT)
+        sums = tl.load(weights + pick) * strip_product(
+            words, inner + pick * INNER, INNER, FORMAT, WARPS
+        )
+    rows = strip * 16 + tl.arange(0, 16)
+    tl.store(out + pick * HIDDEN + rows, sums, rows < HIDDEN)
+
+
+@triton.jit
+def _add_up(
+    parts: tl.tensor,
+    from_cpu: tl.tensor,
+    out: tl.tensor,
+    HIDDEN: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if from_cpu is not None:
+        total = tl.load(from_cpu + token * HIDDEN + column, column < HIDDEN, volatile=True)
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts + (token * PARTS + part) * HIDDEN + column, column < HIDDEN)
+    tl.store(out + token * HIDDEN + column, total, column < HIDDEN)
+
+
+def add_up(parts: torch.Tensor, from_cpu: torch.Tensor | None = None) -> torch.Tensor:
+    """Sums [tokens, parts, hidden] over its parts, and adds rows that lie in pinned RAM."""
+    tokens, count, hidden = parts.shape
+    out = parts.new_empty(tokens, hidden)
+    _add_up[tokens, triton.cdiv(hidden, 512)](parts, from_cpu, out, hidden, count, 512)
+    return out
+
+
+def run_picks(
+    shape: ExpertShape,
+    addresses: torch.Tensor,
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+) -> torch.Tensor:
+    """Each pick's term, [tokens, top_k, hidden]; zero where the id is negative or the address 0."""
+    (tokens, top_k), hidden, width = ids.shape, shape.down.rows, shape.gate.rows
+    inner, out = x.new_empty(tokens * top_k, width), x.new_empty(tokens, top_k, hidden)
+    warps = strip_warps(shape.gate)
+    _activate_picks[triton.cdiv(width, STRIP_ROWS), tokens * top_k](
+        *(ids, addresses, x, inner, hidden, width, top_k, shape.offsets[1]),
+        *(shape.gate.format.name, shape.up.format.name, warps),
+        num_warps=warps,
+    )
+    warps = strip_warps(shape.down)
+    _project_picks[triton.cdiv(hidden, STRIP_ROWS), tokens * top_k](
+        *(ids, addresses, inner, weights, out, hidden, width, shape.offsets[2]),
+        *(shape.down.format.name, warps),
+        num_warps=warps,
+    )
+    return out
+
+
+@triton.jit
+def _read_tile(tiles: tl.tensor, first_tile: tl.tensor, TOKENS: tl.constexpr) -> tl.tuple:
+    """A tile is an expert's address, and a first place and a count among the sorted picks."""
+    tile = tiles + 3 * (first_tile + tl.program_id(1))
+    member, count = tl.arange(0, TOKENS), tl.load(tile + 2)
+    return tl.load(tile), tl.load(tile + 1) + tl.minimum(member, count - 1), member < count
+
+
+@triton.jit(do_not_specialize=["first_tile"])
+def _activate_tiles(
+    tiles: tl.tensor,
+    first_tile: tl.tensor,
+    order: tl.tensor,
+    x: tl.tensor,
+    inner: tl.tensor,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    TOP_K: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    GATE_FORMAT: tl.constexpr,
+    UP_FORMAT: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    address, places, real = _read_tile(tiles, first_tile, TOKENS)
+    tokens, first = tl.load(order + places) // TOP_K, tl.program_id(0) * ROWS
+    words = strip_at(address, first // 16, HIDDEN, GATE_FORMAT)
+    gate = silu(tile_product(words, INNER - first, x, tokens, HIDDEN, GATE_FORMAT, ROWS))
+    words = strip_at(address + UP_OFFSET, first // 16, HIDDEN, UP_FORMAT)
+    up = tile_product(words, INNER - first, x, tokens, HIDDEN, UP_FORMAT, ROWS)
+    row = first + tl.arange(0, ROWS)[:, None]
+    tl.store(inner + places[None, :] * INNER + row, gate * up, real[None, :] & (row < INNER))
+
+
+@triton.jit(do_not_specialize=["first_tile"])
+def _project_tiles(
+    tiles: tl.tensor,
+    first_tile: tl.tensor,
+    order: tl.tensor,
+    inner: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    HIDDEN: tl.constexpr,
+    INNER: tl.constexpr,
+    TOP_K: tl.constexpr,
+    DOWN_OFFSET: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    address, places, real = _read_tile(tiles, first_tile, TOKENS)
+    first = tl.program_id(0) * ROWS
+    words = strip_at(address + DOWN_OFFSET, first // 16, INNER, FORMAT)
+    sums = tile_product(words, HIDDEN - first, inner, places, INNER, FORMAT, ROWS)
+    picks, row = tl.load(order + places)[None, :], first + tl.arange(0, ROWS)[:, None]
+    # Keeping each pick's term apart would take top_k times the memory of the output.
+    tl.atomic_add(
+        out + picks // TOP_K * HIDDEN + row,
+        sums * tl.load(weights + picks),
+        real[None, :] & (row < HIDDEN),
+        sem="relaxed",
+    )
+
+
+class SortedPicks:
+    """Many tokens' picks, sorted by expert, to be run on tensor cores a group of experts at a time."""
+
+    def __init__(
+        self,
+        shape: ExpertShape,
+        count: int,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+    ) -> None:
+        self._shape, self._weights, self._top_k = shape, weights, ids.shape[1]
+        ordered, self._order = ids.flatten().int().sort()
+        bounds = torch.arange(count + 1, dtype=torch.int32, device=ids.device)
+        starts = torch.searchsorted(ordered, bounds)
+        self._x = x.to(torch.promote_types(operand_dtype(shape.gate), operand_dtype(shape.up)))
+        self._inner = x.new_empty(ids.numel(), shape.gate.rows, dtype=operand_dtype(shape.down))
+        self.out = torch.zeros_like(x)
+        self._starts = starts.cpu().numpy()
+        self.counts = np.diff(self._starts)
+        widest = torch.promote_types(self._x.dtype, self._inner.dtype)
+        self._options = tile_options(ids.numel() / count, widest)
+
+    def lay_out(self, groups: Sequence[np.ndarray], addresses: np.ndarray) -> None:
+        """Each group lists experts, and `addresses` says where each will be when its group runs."""
+        size = self._options["TOKENS"]
+        experts, tiles_of = np.concatenate(groups), -(-self.counts // size)
+        owners = np.repeat(experts, tiles_of[experts])
+        firsts = np.cumsum(tiles_of[experts]) - tiles_of[experts]
+        done = (np.arange(len(owners)) - np.repeat(firsts, tiles_of[experts])) * size
+        counts = np.minimum(size, self.counts[owners] - done)
+        tiles = np.stack([addresses[owners], self._starts[owners] + done, counts], axis=1)
+        self._tiles = torch.from_numpy(tiles).to(self.out.device, non_blocking=True)
+        self._group_tiles = np.cumsum([0, *(tiles_of[group].sum() for group in groups)]).tolist()
+
+    def run_group(self, group: int) -> None:
+        first, end = self._group_tiles[group : group + 2]
+        if first == end:
+            return
+        shape, hidden, width = self._shape, self._shape.down.rows, self._shape.gate.rows
+        _activate_tiles[triton.cdiv(width, TILE_ROWS), end - first](
+            *(self._tiles, first, self._order, self._x, self._inner, hidden, width, self._top_k),
+            *(shape.offsets[1], shape.gate.format.name, shape.up.format.name, TILE_ROWS),
+            **self._options,
+        )
+        _project_tiles[triton.cdiv(hidden, TILE_ROWS), end - first](
+            *(self._tiles, first, self._order, self._inner, self._weights, self.out),
+            *(hidden, width, self._top_k, shape.offsets[2], shape.down.format.name, TILE_ROWS),
+            **self._options,
+        )
+
+
+def run_resident(
+    shape: ExpertShape,
+    addresses: torch.Tensor,
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    most_pick_tokens: int,
+) -> torch.Tensor:
+    """For a layer whose experts are all in VRAM. Only up to `most_pick_tokens` can be recorded."""
+    if len(x) <= most_pick_tokens:
+        return add_up(run_picks(shape, addresses, x, ids, weights))
+    picks = SortedPicks(shape, len(addresses), x, ids, weights)
+    picks.lay_out([np.arange(len(addresses))], addresses.cpu().numpy())
+    picks.run_group(0)
+    return picks.out

@@ -1,0 +1,204 @@
+"""The GPU's side of the polled hand-off. csrc/runtime/handoff.h gives the protocol."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ktserve.errors import EngineError
+from ktserve.kernels.cpu.extension import native
+from ktserve.kernels.cpu.kernels import CpuKernels
+from ktserve.kernels.gpu.cache import EVICTION_WINDOW, ExpertCache, choose_fetches, place_fetches
+from ktserve.kernels.gpu.pinning import pinned_zeros
+from ktserve.kernels.matrices import ExpertSet
+
+_SERVED = tl.constexpr(native.SERVED)
+_HEARTBEAT = tl.constexpr(native.HEARTBEAT)
+_ERROR = tl.constexpr(native.ERROR)
+_LAYER = tl.constexpr(native.LAYER)
+_TOKENS = tl.constexpr(native.TOKENS)
+_POSTED = tl.constexpr(native.POSTED)
+_TIMED_OUT = tl.constexpr(native.TIMED_OUT)
+
+# A poll crosses PCIe and takes one or two microseconds, so this is ten seconds or more.
+PATIENCE_POLLS = 10_000_000
+# Where fetching never pays by itself, the cache still gets a fetch this often. It is prime, so
+# that every layer has its turn.
+_FORCED_FETCH_PERIOD = tl.constexpr(13)
+
+
+@triton.jit
+def _post(control: tl.tensor, request: tl.tensor) -> None:
+    tl.debug_barrier()
+    if request is not None:
+        tl.atomic_xchg(control + _POSTED + tl.program_id(0), request, sem="release", scope="sys")
+
+
+@triton.jit(do_not_specialize=["layer", "in_ram", "staging", "slots"])
+def _submit(
+    x: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    control: tl.tensor,
+    posted_x: tl.tensor,
+    posted_ids: tl.tensor,
+    posted_weights: tl.tensor,
+    state: tl.tensor,
+    fetch_counts: tl.tensor,
+    step_addresses: tl.tensor,
+    table: tl.tensor,
+    all_scores: tl.tensor,
+    fetches: tl.tensor,
+    tally: tl.tensor,
+    slot_addresses: tl.tensor,
+    owners: tl.tensor,
+    slots: tl.tensor,
+    staging: tl.tensor,
+    layer: tl.tensor,
+    in_ram: tl.tensor,
+    POLLED: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BYTES: tl.constexpr,
+    HIDDEN_BLOCK: tl.constexpr,
+    PICK_BLOCK: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> None:
+    """Each program posts a token. The first also divides the experts between the CPU and GPU."""
+    token, column = tl.program_id(0), tl.arange(0, HIDDEN_BLOCK)
+    request = tl.load(state) + 1 if POLLED else None
+    at = token * HIDDEN + column
+    tl.store(posted_x + at, tl.load(x + at, column < HIDDEN), column < HIDDEN)
+    if token > 0:
+        _post(control, request)
+    else:
+        pick, expert = tl.arange(0, PICK_BLOCK), tl.arange(0, EXPERT_BLOCK)
+        real, first = pick < tl.num_programs(0) * TOP_K, layer * EXPERTS
+        chosen = tl.load(ids + pick, real, other=-1).to(tl.int32)
+        tl.store(posted_weights + pick, tl.load(weights + pick, real), real)
+        addresses = tl.load(table + first + expert, expert < EXPERTS, other=0)
+        scores = tl.load(all_scores + first + expert, expert < EXPERTS, other=0.0)
+        turn = tl.load(state + 2)
+        picks = tl.histogram(tl.maximum(chosen, 0), EXPERT_BLOCK, chosen >= 0)
+        scores += picks
+        missing = (picks > 0) & (addresses == 0)
+        misses = tl.sum(missing.to(tl.int32))
+        forced = (turn % _FORCED_FETCH_PERIOD == 0) & (slots > 0) & (misses > 0)
+        count = tl.maximum(tl.load(fetch_counts + misses), forced.to(tl.int32))
+        rank = choose_fetches(missing, scores, count)
+        on_cpu = tl.gather((missing & (rank < 0)).to(tl.int32), tl.maximum(chosen, 0), 0)
+        tl.store(posted_ids + pick, tl.where(on_cpu > 0, chosen, -1), real)
+        tl.store(control + _LAYER, layer)
+        tl.store(control + _TOKENS, tl.num_programs(0))
+        _post(control, request)
+
+        tl.store(all_scores + first + expert, scores, expert < EXPERTS)
+        tl.store(state + 2, (turn + 1) & 0x3FFFFFFF)
+        addresses = place_fetches(
+            (table, all_scores, fetches, staging.to(tl.int64)),
+            (slot_addresses, owners, slots),
+            (first, in_ram.to(tl.int64), addresses, scores, picks > 0),
+            rank,
+            count,
+            turn,
+            BYTES,
+            WINDOW,
+        )
+        tl.store(step_addresses + expert, addresses, expert < EXPERTS)
+        kind, hits = tl.arange(0, 4), tl.sum((picks > 0).to(tl.int32)) - misses
+        counts = tl.where(kind == 0, hits, tl.where(kind == 1, count, misses - count))
+        tl.atomic_add(tally + kind, counts.to(tl.int64), kind < 3, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["patience"])
+def _wait(control: tl.tensor, state: tl.tensor, patience: tl.tensor) -> None:
+    """After one expiry no later wait spins, so the graph drains."""
+    request = tl.load(state) + 1
+    left = tl.where(tl.load(state + 1) == 0, patience, 0)
+    beat = request * 0
+    while (tl.load(control + _SERVED, volatile=True) != request) & (left > 0):
+        left -= 1
+        if left % 1024 == 1:
+            latest = tl.load(control + _HEARTBEAT, volatile=True)
+            left = tl.where(latest != beat, patience, left)
+            beat = latest
+    tl.debug_barrier()
+    if left == 0:
+        tl.store(state + 1, 1)
+        tl.store(control + _ERROR, _TIMED_OUT)
+    tl.store(state, request)
+
+
+class Handoff:
+    """A mailbox in pinned memory for up to `tokens` tokens, and the native thread that serves it."""
+
+    def __init__(
+        self,
+        cpu: CpuKernels,
+        layers: list[ExpertSet],
+        cache: ExpertCache,
+        tokens: int,
+        top_k: int,
+        fetch_counts: list[int],
+    ) -> None:
+        """fetch_counts[n] is how many the GPU takes of n misses."""
+        self._cpu, self._layers, self._cache = cpu, layers, cache
+        device, hidden = cache.memory.device, layers[0].shape.down.rows
+        self._control = pinned_zeros([native.POSTED + tokens], torch.int32, device)
+        self._x, self.out = (
+            pinned_zeros([tokens, hidden], torch.float32, device) for _ in range(2)
+        )
+        self._ids = pinned_zeros([tokens, top_k], torch.int64, device)
+        self._weights = pinned_zeros([tokens, top_k], torch.float32, device)
+        # The last request's number, whether a wait has expired, and a count of all submissions.
+        self._state = torch.zeros(4, dtype=torch.int32, device=device)
+        self.fetch_counts = torch.tensor(fetch_counts, dtype=torch.int32, device=device)
+        # Where the GPU finds each expert in the layer being run; 0 for those left to the CPU.
+        self.addresses = torch.zeros_like(cache.table[0])
+        mailbox = (self._x, self._ids, self._weights, self.out)
+        self._server = native.Handoff(
+            cpu.context,
+            [layer.native for layer in layers],
+            self._control.data_ptr(),
+            tokens,
+            *(tensor.data_ptr() for tensor in mailbox),
+            top_k,
+        )
+
+    def __del__(self) -> None:
+        # The thread stops before the mailbox is freed.
+        vars(self).pop("_server", None)
+
+    def set_open(self, is_open: bool) -> None:
+        self._server.set_open(is_open)
+
+    def submit(
+        self, layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, polled: bool
+    ) -> None:
+        cache, experts = self._cache, self._layers[layer]
+        pool, count = cache.pools[experts.shape.bytes], cache.table.shape[1]
+        in_ram = 0 if experts.data is None else experts.data.data_ptr()
+        blocks = (x.shape[1], self._ids.numel(), max(32, count))
+        _submit[(len(x),)](
+            *(x, ids, weights, self._control, self._x, self._ids, self._weights, self._state),
+            *(self.fetch_counts, self.addresses, cache.table, cache.scores, cache.fetches),
+            *(cache.tally, pool.addresses, pool.owners, len(pool.offsets)),
+            *(cache.memory.data_ptr(), layer, in_ram, polled),
+            *(x.shape[1], ids.shape[1], count, experts.shape.bytes),
+            *map(triton.next_power_of_2, blocks),
+            EVICTION_WINDOW,
+        )
+
+    def wait(self) -> None:
+        _wait[(1,)](self._control, self._state, PATIENCE_POLLS, num_warps=1)
+
+    def serve_here(self, layer: int, tokens: int) -> None:
+        """Computes a submission that was not polled for, once the GPU has made it."""
+        x, ids, weights, out = (t[:tokens] for t in (self._x, self._ids, self._weights, self.out))
+        self._cpu.experts(self._layers[layer], x, ids, weights, out)
+
+    def check(self) -> None:
+        if error := int(self._control[native.ERROR]):
+            what = "stopped answering the GPU" if error == native.TIMED_OUT else "failed"
+            raise EngineError(f"the CPU experts {what}")

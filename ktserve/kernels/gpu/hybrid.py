@@ -1,0 +1,116 @@
+"""Experts that live in RAM, computed by whichever of the CPU and GPU gets to them sooner."""
+
+import numpy as np
+import torch
+
+from ktserve.kernels.cpu.kernels import CpuKernels
+from ktserve.kernels.gpu.cache import ExpertCache
+from ktserve.kernels.gpu.experts import add_up, run_picks, run_resident
+from ktserve.kernels.gpu.handoff import Handoff
+from ktserve.kernels.gpu.pinning import pin
+from ktserve.kernels.gpu.rates import measure_rates
+from ktserve.kernels.gpu.streaming import CpuShare, Streamer
+from ktserve.kernels.matrices import ExpertSet
+from ktserve.kernels.staging import MOST_RECORDED_TOKENS, GpuSizes
+from ktserve.logs import Progress, log
+
+
+class HybridExperts:
+    def __init__(self, device: torch.device, cpu: CpuKernels, sizes: GpuSizes) -> None:
+        self._device, self._cpu, self._sizes = device, cpu, sizes
+        self.layers: list[ExpertSet] = []
+        # Steps of up to this many tokens go pick by pick, and larger ones expert by expert.
+        self.most_pick_tokens = max(16, min(sizes.decode_tokens, MOST_RECORDED_TOKENS))
+        # Whether the kernels being launched hand over by polling, as those in a graph must.
+        self.polled = False
+        self.handoff: Handoff | None = None
+        self.streamer: Streamer | None = None
+
+    def add_layer(self, experts: ExpertSet) -> int:
+        self.layers.append(experts)
+        return len(self.layers) - 1
+
+    def finish_loading(self, progress: Progress) -> None:
+        if not self.layers:
+            return
+        cpu, layers, size = self._cpu, self.layers, self._sizes.expert_memory
+        progress.begin("pinning experts")
+        if size and not pin(cpu.arena.used, cpu.arena, self._device):
+            log.warning(
+                "The system refused to pin the experts' memory, so they run on the CPU alone, "
+                "which is slower; check `ulimit -l`"
+            )
+            size = 0
+        memory = torch.empty(size, dtype=torch.uint8, device=self._device)
+        self.cache = ExpertCache(layers, memory, self._sizes.cached_per_layer)
+        total = len(layers) * layers[0].count
+        log.info("%s caches %d of %d experts", self._device, self.cache.slots, total)
+        if not self.cache.holds_everything:
+            self._share_work(progress)
+        self.cache.fill()
+
+    def _share_work(self, progress: Progress) -> None:
+        cpu, layers, cache = self._cpu, self.layers, self.cache
+        self._cpu_share = CpuShare(cpu)
+        fetch_counts = [0] * (layers[0].count + 1)
+        if cache.staging_slots:
+            progress.begin("measuring bandwidth")
+            rates = measure_rates(cpu, layers, cache.memory)
+            log.info(
+                "Experts are read at %.0f GB/s by the CPU alone, or %.0f beside %.0f over PCIe",
+                *(rate / 1e9 for rate in (rates.cpu_alone, rates.cpu, rates.pcie)),
+            )
+            size = sum(layer.shape.bytes for layer in layers) // len(layers)
+            misses = range(len(fetch_counts))
+            fetch_counts = [rates.fetch_count(size, n, cache.staging_slots) for n in misses]
+            self.streamer = Streamer(self._cpu_share, layers, cache, rates)
+        tokens, top_k = self.most_pick_tokens, self._sizes.top_k
+        self.handoff = Handoff(cpu, layers, cache, tokens, top_k, fetch_counts)
+
+    def begin_step(self, replayed: bool) -> None:
+        if self.handoff:
+            self.handoff.set_open(replayed)
+            self.cache.age()
+        if self.streamer:
+            self.streamer.give_back()
+
+    def run(
+        self, layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        experts = self.layers[layer]
+        with torch.cuda.device(self._device if x.is_cuda else -1):
+            if self.handoff is None:
+                addresses = self.cache.table[layer, : experts.count]
+                return run_resident(
+                    experts.shape, addresses, x, ids, weights, self.most_pick_tokens
+                )
+            if len(x) <= self.most_pick_tokens:
+                return self._run_picks(self.handoff, layer, x, ids, weights)
+            if self.streamer:
+                return self.streamer.run(layer, x, ids, weights)
+            share = self._cpu_share.start(experts, np.arange(experts.count), x, ids, weights)
+            return share.result()[0].to(x.device, copy=True)
+
+    def _run_picks(
+        self,
+        handoff: Handoff,
+        layer: int,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+    ) -> torch.Tensor:
+        if self.streamer:
+            self.streamer.give_back()
+        shape = self.layers[layer].shape
+        handoff.submit(layer, x, ids, weights, self.polled)
+        submitted = torch.get_device_module(self._device).Event()
+        if not self.polled:
+            submitted.record()
+        self.cache.fetch(shape.bytes)
+        terms = run_picks(shape, handoff.addresses, x, ids, weights)
+        if self.polled:
+            handoff.wait()
+        else:
+            submitted.synchronize()
+            handoff.serve_here(layer, len(x))
+        return add_up(terms, handoff.out)

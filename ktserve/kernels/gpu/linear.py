@@ -1,0 +1,160 @@
+"""out[t] = matrix . x[t] + bias, straight from quantised blocks; and look-ups of rows."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from ktserve.kernels.gpu.formats import strip_at, weight_tile
+from ktserve.kernels.gpu.products import (
+    TILE_ROWS,
+    operand_dtype,
+    strip_product,
+    strip_warps,
+    tile_options,
+    tile_product,
+)
+from ktserve.kernels.matrices import STRIP_ROWS, Matrix
+
+# Up to this many tokens each read the weights for themselves, mostly from the L2 cache.
+_MOST_STRIP_TOKENS = 8
+
+
+@triton.jit
+def _write_strip(
+    matrix: tl.tensor,
+    strip: tl.tensor,
+    x: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    FIRST: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    sums = strip_product(strip_at(matrix, strip, COLUMNS, FORMAT), x, COLUMNS, FORMAT, WARPS)
+    rows = strip * 16 + tl.arange(0, 16)
+    if bias is not None:
+        sums += tl.load(bias + FIRST + rows, rows < ROWS)
+    tl.store(out + FIRST + rows, sums, rows < ROWS)
+
+
+@triton.jit
+def _linear_by_strips(
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    x: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    COLUMNS: tl.constexpr,
+    A_ROWS: tl.constexpr,
+    B_ROWS: tl.constexpr,
+    C_ROWS: tl.constexpr,
+    A_FORMAT: tl.constexpr,
+    B_FORMAT: tl.constexpr,
+    C_FORMAT: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    """Up to three matrices side by side, as a launch costs more than a small product."""
+    B_STRIP: tl.constexpr = (A_ROWS + 15) // 16
+    C_STRIP: tl.constexpr = B_STRIP + (B_ROWS + 15) // 16
+    token, strip = tl.program_id(0), tl.program_id(1)
+    x += token * COLUMNS
+    out += token * (A_ROWS + B_ROWS + C_ROWS)
+    if strip < B_STRIP:
+        _write_strip(a, strip, x, bias, out, 0, A_ROWS, COLUMNS, A_FORMAT, WARPS)
+    elif B_ROWS > 0:
+        if strip < C_STRIP:
+            _write_strip(b, strip - B_STRIP, x, bias, out, A_ROWS, B_ROWS, COLUMNS, B_FORMAT, WARPS)
+        elif C_ROWS > 0:
+            FIRST: tl.constexpr = A_ROWS + B_ROWS
+            _write_strip(c, strip - C_STRIP, x, bias, out, FIRST, C_ROWS, COLUMNS, C_FORMAT, WARPS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _linear_by_tiles(
+    matrix: tl.tensor,
+    x: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    out_stride: tl.tensor,
+    FORMAT: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    first = tl.program_id(0) * ROWS
+    token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    words = strip_at(matrix, first // 16, columns, FORMAT)
+    sums = tile_product(
+        words, rows - first, x, tl.minimum(token, tokens - 1), columns, FORMAT, ROWS
+    )
+    row = first + tl.arange(0, ROWS)[:, None]
+    if bias is not None:
+        sums += tl.load(bias + row, row < rows)
+    targets = out + token.to(tl.int64)[None, :] * out_stride + row
+    tl.store(targets, sums, (row < rows) & (token[None, :] < tokens))
+
+
+@triton.jit
+def _embed(
+    table: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    token, first = tl.program_id(0), tl.program_id(1) * WIDTH
+    row = tl.load(ids + token)
+    words = strip_at(table, row // 16, COLUMNS, FORMAT)
+    values = weight_tile(
+        words, row % 16 + tl.arange(0, 1), COLUMNS, first, FORMAT, WIDTH, tl.float32
+    )
+    column = first + tl.arange(0, WIDTH)[None, :]
+    tl.store(out + token.to(tl.int64) * COLUMNS + column, values * scale, column < COLUMNS)
+
+
+def linear(matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
+    tokens, columns = x.shape
+    out = x.new_empty(tokens, sum(matrix.shape.rows for matrix in matrices))
+    if tokens <= _MOST_STRIP_TOKENS and len(matrices) <= 3:
+        three = [*matrices, matrices[0], matrices[0]][:3]
+        rows = [*(matrix.shape.rows for matrix in matrices), 0, 0][:3]
+        strips = sum(triton.cdiv(count, STRIP_ROWS) for count in rows)
+        warps = strip_warps(matrices[0].shape)
+        _linear_by_strips[tokens, strips](
+            *(matrix.data for matrix in three),
+            *(x, bias, out, columns, *rows),
+            *(matrix.shape.format.name for matrix in three),
+            warps,
+            num_warps=warps,
+        )
+        return out
+    first = 0
+    inputs = {dtype: x.to(dtype) for dtype in {operand_dtype(m.shape) for m in matrices}}
+    for matrix in matrices:
+        shape, dtype = matrix.shape, operand_dtype(matrix.shape)
+        options = tile_options(tokens, dtype)
+        grid = (triton.cdiv(shape.rows, TILE_ROWS), triton.cdiv(tokens, options["TOKENS"]))
+        _linear_by_tiles[grid](
+            *(matrix.data, inputs[dtype], None if bias is None else bias[first:], out[:, first:]),
+            *(tokens, shape.rows, columns, out.shape[1], shape.format.name, TILE_ROWS),
+            **options,
+        )
+        first += shape.rows
+    return out
+
+
+def embed(table: Matrix, ids: torch.Tensor, scale: float) -> torch.Tensor:
+    columns, width = table.shape.columns, 512
+    out = torch.empty(len(ids), columns, dtype=torch.float32, device=ids.device)
+    grid = (len(ids), triton.cdiv(columns, width))
+    _embed[grid](table.data, ids, out, float(scale), columns, table.shape.format.name, width)
+    return out

@@ -1,0 +1,108 @@
+"""Kernels for tests. Without a GPU, its kernels run in Triton's interpreter on CPU tensors."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+from benchmarks.blocks import dequantise, random_rows
+from ktserve.engine import engine
+from ktserve.kernels.cpu.extension import native
+from ktserve.kernels.cpu.kernels import CpuKernels
+from ktserve.kernels.gpu import kernels as gpu_module
+from ktserve.kernels.gpu.kernels import GpuKernels
+from ktserve.kernels.staging import GpuSizes
+from ktserve.planning.machine import Gpu, probe
+from ktserve.weights.tensors import StoredExpert, StoredTensor
+
+HAS_GPU = torch.cuda.is_available()
+
+
+class InterpretedGpu(GpuKernels):
+    """A recording runs the step again, with the polled hand-off that a graph would use."""
+
+    def __init__(self, _device, cpu, sizes):
+        super().__init__(torch.device("cpu"), cpu, sizes)
+
+    def record(self, step):
+        def replay():
+            self.hybrid.polled = True
+            try:
+                return step()
+            finally:
+                self.hybrid.polled = False
+
+        return replay
+
+
+def _allow_loops_over_loaded_bounds():
+    """Triton 3.6 calls int() on arrays of one element, which NumPy 2.4 no longer allows."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_more(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_more
+
+
+_allow_loops_over_loaded_bounds()
+
+
+def cpu_kernels(level=None, threads=2, **options):
+    return CpuKernels(level or native.usable_levels()[-1], [-1] * threads, 256 << 20, **options)
+
+
+def gpu_kernels(cpu=None, expert_memory=0, cached_per_layer=None, top_k=2):
+    sizes = GpuSizes(8 << 30, 64 << 20, expert_memory, cached_per_layer, 4, top_k)
+    kind = GpuKernels if HAS_GPU else InterpretedGpu
+    return kind(torch.device("cuda:0"), cpu or cpu_kernels(), sizes)
+
+
+def use_device(monkeypatch, name):
+    """Makes engines run on "gpu", or on the CPU alone at the level `name` ("cpu" for the best)."""
+    machine = probe()
+    if name != "gpu":
+        level = machine.level if name == "cpu" else name
+        machine = dataclasses.replace(machine, level=level, gpus=[])
+    elif not HAS_GPU:
+        machine = dataclasses.replace(machine, gpus=[Gpu("interpreter", 4 << 30)])
+        monkeypatch.setattr(gpu_module, "GpuKernels", InterpretedGpu)
+    monkeypatch.setattr(engine, "probe", lambda: machine)
+
+
+def random_matrix(seed, format_name, rows, columns):
+    """A stored tensor, and its values as the gguf package reads them."""
+    blocks = random_rows(np.random.default_rng(seed), format_name, rows, columns, columns**-0.5)
+    stored = StoredTensor("random", Path("random"), format_name, (rows, columns), blocks)
+    return stored, torch.from_numpy(dequantise(blocks, format_name))
+
+
+def random_experts(seed, formats, count, hidden, inner):
+    """Stored experts, and the values of each one's gate, up and down."""
+    shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
+    pairs = [
+        [random_matrix((seed, expert, n), formats[n], *shapes[n]) for n in range(3)]
+        for expert in range(count)
+    ]
+    stored = [StoredExpert(*(tensor for tensor, _ in three)) for three in pairs]
+    return stored, [[values for _, values in three] for three in pairs]
+
+
+def random_floats(seed, *shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def tolerance(kernels, formats, products=1):
+    """The error that rounding the *inputs* of each product may cause. Weights are read exactly.
+
+    Bytes are off by 0.7% of a normal vector's length, and bfloat16 by 0.2%. A GPU rounds both
+    operands of its tile products, to 10 bits for F16 and F32 and to bfloat16 otherwise.
+    """
+    if isinstance(kernels, GpuKernels):
+        return products * (6e-3 if HAS_GPU else 2e-5)
+    if set(formats) <= {"F32", "F16"}:
+        return products * 1e-5
+    return products * (4e-3 if set(formats) <= {"F32", "F16", "BF16"} else 1.5e-2)

@@ -1,0 +1,112 @@
+"""Every format at every level, against weights that an independent reader dequantised."""
+
+import pytest
+import torch
+
+from benchmarks.reference import relative_error, routed_experts
+from ktserve.kernels.cpu.extension import native
+from ktserve.kernels.gpu.kernels import GpuKernels
+from ktserve.weights.formats import FORMATS
+from tests.devices import cpu_kernels, random_experts, random_floats, random_matrix, tolerance
+
+each_format = pytest.mark.parametrize("format_name", native.formats())
+
+
+def awkward_width(format_name, about):
+    """The least width from `about` that has an odd number of blocks."""
+    block = max(2, FORMATS[format_name].columns)
+    return (-(-about // block) | 1) * block
+
+
+def token_counts(kernels):
+    # The interpreter takes a second for every few programs.
+    return (1, 9) if isinstance(kernels, GpuKernels) else (1, 2, 3, 7, 8, 17, 33, 150)
+
+
+@each_format
+def test_linear(kernels, format_name):
+    for columns in {awkward_width(format_name, 290), 512}:
+        stored, values = random_matrix(0, format_name, 21, columns)
+        matrix, bias = kernels.load_matrix(stored), random_floats(1, 21)
+        for tokens in token_counts(kernels):
+            x = random_floats(tokens, tokens, columns)
+            got = kernels.linear([matrix], bias.to(kernels.device), x.to(kernels.device))
+            assert relative_error(got.cpu() - bias, x @ values.T) < tolerance(
+                kernels, [format_name]
+            )
+
+
+@pytest.mark.parametrize("tokens", [2, 70])
+def test_matrices_of_different_formats_side_by_side(kernels, tokens):
+    formats = {"Q4_K": 40, "BF16": 7, "Q6_K": 130}
+    pairs = [random_matrix(rows, name, rows, 256) for name, rows in formats.items()]
+    x, bias = random_floats(0, tokens, 256), random_floats(1, 177)
+    matrices = [kernels.load_matrix(stored) for stored, _ in pairs]
+    got = kernels.linear(matrices, bias.to(kernels.device), x.to(kernels.device))
+    expected = x @ torch.cat([values for _, values in pairs]).T + bias
+    assert relative_error(got, expected) < tolerance(kernels, formats)
+
+
+@each_format
+def test_rows_are_looked_up_exactly(kernels, format_name):
+    stored, values = random_matrix(0, format_name, 37, awkward_width(format_name, 520))
+    ids = torch.tensor([36, 0, 17], dtype=torch.int32)
+    got = kernels.embed(kernels.load_matrix(stored), ids.to(kernels.device), 2.0)
+    assert relative_error(got, 2 * values[ids]) < 1e-6
+
+
+def routings(tokens):
+    """Expert 3 is never picked."""
+    spread = torch.tensor([0, 1, 2, 4])[random_floats(tokens, tokens, 4).argsort()[:, :2]]
+    skipped = spread.clone()
+    skipped[::2, 0], skipped[1::3] = -1, -1
+    return {"spread": spread, "one expert": torch.tensor([[2, -1]] * tokens), "skipped": skipped}
+
+
+@each_format
+def test_experts(kernels, format_name):
+    on_gpu = isinstance(kernels, GpuKernels)
+    about = (30, 30) if on_gpu else (290, 270)
+    hidden, inner = (awkward_width(format_name, width) for width in about)
+    stored, values = random_experts(0, [format_name] * 3, 5, hidden, inner)
+    experts = kernels.load_experts(stored)
+    for tokens in (1, 17) if on_gpu else (1, 2, 5, 40, 140):
+        x, weights = random_floats(0, tokens, hidden), random_floats(1, tokens, 2).sigmoid()
+        for name, ids in routings(tokens).items():
+            if on_gpu and name != "skipped":
+                continue
+            got = kernels.experts(experts, *(t.to(kernels.device) for t in (x, ids, weights)))
+            expected = routed_experts(values.__getitem__, x, ids, weights)
+            limit = tolerance(kernels, [format_name], products=3)
+            assert relative_error(got, expected) < limit, (tokens, name)
+            swapped = routed_experts(lambda expert: values[expert - 1], x, ids, weights)
+            assert relative_error(got, swapped) > 10 * limit
+
+
+@each_format
+@pytest.mark.parametrize("level", native.usable_levels())
+def test_a_token_gets_the_same_bits_in_any_batch_mapped_or_not(level, format_name):
+    stored, _ = random_experts(0, [format_name] * 3, 5, 256, 256)
+    x, weights, ids = random_floats(0, 50, 256), random_floats(1, 50, 2), routings(50)["spread"]
+    kernels, mapped = cpu_kernels(level, threads=3), cpu_kernels(level, 1, map_experts=True)
+    experts = kernels.load_experts(stored)
+    together = kernels.experts(experts, x, ids, weights)
+    for count in (1, 2, 7):
+        part = kernels.experts(experts, x[:count], ids[:count], weights[:count])
+        assert torch.equal(part, together[:count])
+    assert torch.equal(mapped.experts(mapped.load_experts(stored), x, ids, weights), together)
+
+
+def test_a_nan_stays_in_its_own_token(kernels):
+    matrix = kernels.load_matrix(random_matrix(0, "Q4_K", 16, 256)[0])
+    x = random_floats(0, 20, 256)
+    x[3, 100] = torch.nan
+    got = kernels.linear([matrix], None, x.to(kernels.device)).cpu()
+    assert got.isnan().any(dim=1).nonzero().flatten().tolist() == [3]
+
+
+def test_an_id_outside_the_layer_is_an_error():
+    kernels = cpu_kernels()
+    experts = kernels.load_experts(random_experts(0, ["F32"] * 3, 2, 16, 16)[0])
+    with pytest.raises(IndexError, match="outside the layer"):
+        kernels.experts(experts, torch.ones(1, 16), torch.tensor([[2]]), torch.ones(1, 1))
