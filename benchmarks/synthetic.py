@@ -22,7 +22,7 @@ from benchmarks.blocks import random_rows
 # Every embedding has this mean, through which a router row can favour its expert for all tokens.
 _EMBEDDING_MEAN = 0.5
 # The spread of those favours at which an LRU over a quarter of 128 experts hits 75% of the time.
-_SKEW = 1.3
+_SKEW = 1.07
 _END = "<|endoftext|>"
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 

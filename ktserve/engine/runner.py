@@ -18,6 +18,8 @@ from ktserve.settings import PAGE_TOKENS
 
 # A recording on the CPU keeps all its activations, and larger batches hide Python's cost anyway.
 _MOST_RECORDED_ON_CPU = 8
+# Between them these reach every tile size, and the last is the largest step there can be.
+_WARM_UP_LENGTHS = (12, 24, 100, 600, 2**31)
 
 Result = Callable[[], list[Sample]]
 
@@ -45,7 +47,7 @@ class Runner:
         longest = min(plan.chunk_tokens, plan.context_tokens)
         lengths = [1, 2]
         if self._gpus:
-            lengths += [n for n in (12, 24, 48, 100, 300, 600, 1500) if n < longest] + [longest]
+            lengths += sorted({min(length, longest) for length in _WARM_UP_LENGTHS})
         progress.begin("compiling kernels" if self._gpus else "checking the model", len(lengths))
         for length in lengths:
             self.launch(_blank_step([min(length, longest)]))()

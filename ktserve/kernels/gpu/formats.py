@@ -9,32 +9,29 @@ address, the block's offset from it in words, and the row within the strip. The 
 import triton
 import triton.language as tl
 
-from ktserve.weights.formats import FORMATS
-
-_FLOAT_WORDS = {"F32": 2, "F16": 1, "BF16": 1}
-_NARROW_GROUPS = {"Q6_K"}
+# Tables are reached through their module: Triton compares a kernel's globals at every launch.
+from ktserve.weights import formats
 
 
 @triton.constexpr_function
-def pair_words(name: str) -> int:
-    """The words that hold a pair of columns in a float format; 0 for integer formats."""
-    return _FLOAT_WORDS.get(name, 0)
+def is_float(name: str) -> bool:
+    return formats.FORMATS[name].columns == 1
 
 
 @triton.constexpr_function
 def group_columns(name: str) -> int:
-    return 2 if name in _FLOAT_WORDS else 16 if name in _NARROW_GROUPS else 32
+    return 2 if is_float(name) else 16 if name in ("Q6_K",) else 32
 
 
 @triton.constexpr_function
 def block_columns(name: str) -> int:
-    return 2 if name in _FLOAT_WORDS else FORMATS[name].columns
+    return 2 if is_float(name) else formats.FORMATS[name].columns
 
 
 @triton.constexpr_function
 def block_words(name: str) -> int:
     """The size of one block of a whole strip."""
-    return 4 * FORMATS[name].row_bytes(block_columns(name))
+    return (8 if is_float(name) else 4) * formats.FORMATS[name].bytes
 
 
 @triton.jit
@@ -99,23 +96,24 @@ def _q6_k(block: tl.tuple, g: tl.tensor, w: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _locate(
-    words: tl.tensor, row: tl.tensor, columns: tl.tensor, group: tl.tensor, FORMAT: tl.constexpr
+    words: tl.tensor, row: tl.tuple, columns: tl.tensor, group: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tuple:
-    blocks = row // 16 * (columns // block_columns(FORMAT))
+    strip, row_in_strip = row
+    blocks = strip * (columns // block_columns(FORMAT))
     blocks += group // (block_columns(FORMAT) // group_columns(FORMAT))
-    return words, blocks * block_words(FORMAT), row % 16
+    return words, blocks * block_words(FORMAT), row_in_strip
 
 
 @triton.jit
 def unpack(
     words: tl.tensor,
-    row: tl.tensor,
+    row: tl.tuple,
     columns: tl.tensor,
     group: tl.tensor,
     w: tl.tensor,
     FORMAT: tl.constexpr,
 ) -> tl.tuple:
-    """`row` and `group` count from `words`, an int32 pointer to the start of a strip."""
+    """`row` is a strip and a row within it. Strips count from the int32 pointer `words`."""
     block = _locate(words, row, columns, group, FORMAT)
     g = group % (block_columns(FORMAT) // group_columns(FORMAT))
     if FORMAT == "Q8_0":
@@ -130,7 +128,7 @@ def unpack(
 
 @triton.jit
 def unpack_pair(
-    words: tl.tensor, row: tl.tensor, columns: tl.tensor, pair: tl.tensor, FORMAT: tl.constexpr
+    words: tl.tensor, row: tl.tuple, columns: tl.tensor, pair: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tuple:
     """The even and the odd column of a pair in a float format, as float32."""
     block = _locate(words, row, columns, pair, FORMAT)
@@ -164,7 +162,7 @@ def _weight(codes: tl.tensor, BYTE: tl.constexpr, scale: tl.tensor, offset: tl.t
 @triton.jit
 def weight_tile(
     words: tl.tensor,
-    rows: tl.tensor,
+    rows: tl.tuple,
     columns: tl.tensor,
     first: tl.tensor,
     FORMAT: tl.constexpr,
@@ -174,16 +172,19 @@ def weight_tile(
     """[rows, WIDTH] from column `first`. Past the last column it repeats the last group."""
     GROUP: tl.constexpr = group_columns(FORMAT)
     groups = tl.minimum(first // GROUP + tl.arange(0, WIDTH // GROUP), columns // GROUP - 1)
-    if pair_words(FORMAT):
-        even, odd = unpack_pair(words, rows[:, None], columns, groups[None, :], FORMAT)
-        tile = tl.join(even.to(DTYPE), odd.to(DTYPE))
+    # Rows come last while loading, as they do in memory, and so in the shared memory between.
+    strips, in_strip = rows
+    if is_float(FORMAT):
+        row = strips[None, :], in_strip[None, :]
+        even, odd = unpack_pair(words, row, columns, groups[:, None], FORMAT)
+        tile = tl.permute(tl.join(even.to(DTYPE), odd.to(DTYPE)), (1, 0, 2))
     else:
-        w = tl.arange(0, GROUP // 4)[None, None, :]
-        codes, scale, offset = unpack(
-            words, rows[:, None, None], columns, groups[None, :, None], w, FORMAT
-        )
+        row = strips[None, None, :], in_strip[None, None, :]
+        w = tl.arange(0, GROUP // 4)[None, :, None]
+        codes, scale, offset = unpack(words, row, columns, groups[:, None, None], w, FORMAT)
         tile = tl.join(
             tl.join(_weight(codes, 0, scale, offset), _weight(codes, 2, scale, offset)),
             tl.join(_weight(codes, 1, scale, offset), _weight(codes, 3, scale, offset)),
-        ).to(DTYPE)
-    return tl.reshape(tile, (rows.shape[0], WIDTH))
+        )
+        tile = tl.permute(tile.to(DTYPE), (2, 0, 1, 3, 4))
+    return tl.reshape(tile, (strips.shape[0], WIDTH))

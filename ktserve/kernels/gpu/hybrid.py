@@ -1,5 +1,7 @@
 """Experts that live in RAM, computed by whichever of the CPU and GPU gets to them sooner."""
 
+import logging
+
 import numpy as np
 import torch
 
@@ -73,6 +75,17 @@ class HybridExperts:
             self.cache.age()
         if self.streamer:
             self.streamer.give_back()
+
+    def rest(self) -> None:
+        if not self.handoff:
+            return
+        self.handoff.set_open(False)
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug(
+                "Experts that decode needed: %d in VRAM, %d fetched, %d on the CPU",
+                *self.cache.tally[:3].tolist(),
+            )
+            self.cache.tally.zero_()
 
     def run(
         self, layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor

@@ -136,5 +136,4 @@ class GpuKernels:
             self.hybrid.handoff.check()
 
     def rest(self) -> None:
-        if self.hybrid.handoff:
-            self.hybrid.handoff.set_open(False)
+        self.hybrid.rest()

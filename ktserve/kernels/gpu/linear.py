@@ -114,9 +114,8 @@ def _embed(
     token, first = tl.program_id(0), tl.program_id(1) * WIDTH
     row = tl.load(ids + token)
     words = strip_at(table, row // 16, COLUMNS, FORMAT)
-    values = weight_tile(
-        words, row % 16 + tl.arange(0, 1), COLUMNS, first, FORMAT, WIDTH, tl.float32
-    )
+    rows = tl.zeros((1,), tl.int32), row % 16 + tl.arange(0, 1)
+    values = weight_tile(words, rows, COLUMNS, first, FORMAT, WIDTH, tl.float32)
     column = first + tl.arange(0, WIDTH)[None, :]
     tl.store(out + token.to(tl.int64) * COLUMNS + column, values * scale, column < COLUMNS)
 

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ktserve.kernels.gpu.formats import group_columns, pair_words, unpack, unpack_pair, weight_tile
+from ktserve.kernels.gpu.formats import group_columns, is_float, unpack, unpack_pair, weight_tile
 from ktserve.kernels.matrices import MatrixShape
 
 # A tile product covers this many rows of a matrix.
@@ -13,7 +13,7 @@ TILE_ROWS = 128
 
 def strip_warps(shape: MatrixShape) -> int:
     """Enough warps to have the loads of a whole strip in flight at once."""
-    groups = shape.columns // (8 if pair_words(shape.format.name) else 32)
+    groups = shape.columns // (8 if is_float(shape.format.name) else 32)
     return max(2, min(16, triton.next_power_of_2(groups) // 8))
 
 
@@ -52,12 +52,12 @@ def strip_product(
     """
     GROUPS: tl.constexpr = COLUMNS // group_columns(FORMAT)
     WORDS: tl.constexpr = group_columns(FORMAT) // 4
-    rows = tl.arange(0, 16)[None, :]
+    rows = 0, tl.arange(0, 16)[None, :]
     sums = tl.zeros((8 * WARPS, 16), tl.float32)
     for first in tl.range(0, GROUPS, 8 * WARPS, loop_unroll_factor=4 if WORDS == 0 else 8 // WORDS):
         wanted = first + tl.arange(0, 8 * WARPS)[:, None]
         group = tl.minimum(wanted, GROUPS - 1)
-        if pair_words(FORMAT):
+        if is_float(FORMAT):
             even, odd = unpack_pair(words, rows, COLUMNS, group, FORMAT)
             x0, x1 = _load_pair(x, group)
             part = even * x0 + odd * x1
@@ -95,9 +95,7 @@ def tile_product(
     """
     DTYPE: tl.constexpr = x.dtype.element_ty
     WIDTH: tl.constexpr = 32 if tl.float32 == DTYPE else 64
-    rows = tl.arange(0, ROWS)
-    rows = tl.minimum(rows // 16, (rows_left - 1) // 16) * 16 + rows % 16
-    rows = tl.max_contiguous(tl.multiple_of(rows, 16), 16)
+    rows = tl.minimum(tl.arange(0, ROWS) // 16, (rows_left - 1) // 16), tl.arange(0, ROWS) % 16
     span = tl.arange(0, WIDTH)[:, None]
     inputs = x + x_rows.to(tl.int64)[None, :] * columns + span
     sums = tl.zeros((ROWS, x_rows.shape[0]), tl.float32)

@@ -1,0 +1,103 @@
+"""Starts a server on loopback and times requests to it. ktserve and llama.cpp are driven alike."""
+
+import contextlib
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+KTSERVE = [sys.executable, "-m", "ktserve"]
+
+
+class Timing(NamedTuple):
+    """Clock readings. A token counts when a chunk with text arrives."""
+
+    sent: float
+    first_text: float
+    last_text: float
+    tokens: int
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen[bytes]
+    port: int
+    log_file: Path
+
+    def log(self) -> str:
+        return self.log_file.read_text(errors="replace")
+
+    def connect(self) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
+
+    def wait_until_ready(self, seconds: float = 900) -> None:
+        deadline = time.monotonic() + seconds
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), contextlib.closing(self.connect()) as connection:
+                connection.request("GET", "/health")
+                if connection.getresponse().status == 200:
+                    return
+            time.sleep(0.1)
+        raise RuntimeError(f"the server did not start:\n{self.log()[-3000:]}")
+
+    def peak_memory(self) -> int:
+        """The sum of its processes' greatest resident sizes."""
+        parent = psutil.Process(self.process.pid)
+        files = [Path(f"/proc/{p.pid}/status") for p in (parent, *parent.children(recursive=True))]
+        lines = (line for file in files for line in file.read_text().splitlines())
+        return sum(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
+
+    def complete(self, prompt: list[int], max_tokens: int, seed: int) -> Timing:
+        sampling = {"temperature": 1.0, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "seed": seed}
+        stream = {"stream": True, "stream_options": {"include_usage": True}}
+        body = {
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "ignore_eos": True,
+            **sampling,
+            **stream,
+        }
+        data, times, usage = json.dumps(body), [], {}
+        with contextlib.closing(self.connect()) as connection:
+            sent = time.perf_counter()
+            connection.request(
+                "POST", "/v1/completions", data, {"Content-Type": "application/json"}
+            )
+            for line in connection.getresponse():
+                if line.startswith(b"data: {"):
+                    event = json.loads(line[6:])
+                    usage = event.get("usage") or usage
+                    if any(choice["text"] for choice in event.get("choices", [])):
+                        times.append(time.perf_counter())
+        cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
+        if usage.get("completion_tokens") != max_tokens or cached > 1 or not times:
+            raise RuntimeError(f"not the work that was asked for: {usage}\n{self.log()[-3000:]}")
+        return Timing(sent, times[0], times[-1], max_tokens)
+
+
+@contextlib.contextmanager
+def started(command: list[str], **options: object) -> Iterator[Server]:
+    """The server may still be loading. `options` go to Popen."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, **options)  # type: ignore[call-overload]
+        try:
+            yield Server(process, port, Path(log.name))
+        finally:
+            process.terminate()
+            try:
+                process.wait(20)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()

@@ -1,0 +1,91 @@
+"""Compiles every GPU kernel for cards that are not here: python -m tests.compile_kernels 86 120.
+
+It stands in for Triton's driver, so the kernels are specialised by their real launch code.
+"""
+
+import sys
+
+import numpy as np
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from ktserve.kernels import staging
+from ktserve.kernels.cpu.extension import native
+from ktserve.kernels.gpu import attention, cache, experts, handoff, linear, rowwise
+from ktserve.kernels.interface import AttentionLayer, Norm
+from ktserve.kernels.matrices import Matrix, MatrixShape
+from ktserve.weights.formats import FORMATS
+from tests.devices import cpu_kernels, random_experts
+from tests.test_attention import make_batch
+
+# The most shared memory that one block may ask for, by compute capability.
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+
+
+class AbsentCard:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, _device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def launch_format_kernels(format_name):
+    shape = MatrixShape(FORMATS[format_name], 256, 2048)
+    matrix = Matrix(shape, torch.empty(shape.bytes, dtype=torch.uint8))
+    linear.embed(matrix, torch.zeros(1, dtype=torch.int32), 1.0)
+    for tokens in (1, 512):
+        linear.linear([matrix], None, torch.empty(tokens, 2048))
+
+
+def launch_shared_kernels():
+    cpu, hidden = cpu_kernels(), 2048
+    layer = cpu.load_experts(random_experts(0, ["Q4_K", "Q4_K", "Q6_K"], 2, hidden, 768)[0])
+    for tokens in (1, 17, 512):
+        x, ids = torch.empty(tokens, hidden), torch.zeros(tokens, 2, dtype=torch.int64)
+        addresses = torch.from_numpy(np.ones(2, dtype=np.int64))
+        experts.run_resident(layer.shape, addresses, x, ids, ids.float(), 16)
+    memory = torch.empty(staging.least_expert_memory([(layer.shape, 2)], 1), dtype=torch.uint8)
+    slots = cache.ExpertCache([layer], memory, 1)
+    slots.fetch(layer.shape.bytes)
+    mailbox = handoff.Handoff(cpu, [layer], slots, 16, 2, [0, 0, 1])
+    mailbox.submit(0, x[:1], ids[:1], ids[:1].float(), polled=True)
+    mailbox.wait()
+    rowwise.add_and_norm(x, x, 1.0, Norm(x[0], 1e-6), 1.0)
+    rowwise.swiglu(x)
+    rowwise.route(x[:, :128], 8, True)
+    rowwise.fill_awaited_tokens(ids[0].int(), ids[0].int())
+    pages, norm = torch.empty(8, 4, 16 * 128, dtype=torch.float16), Norm(x[0], 1e-6)
+    batch = make_batch([range(1), range(20)], [[0], [1, 2]], "cpu")
+    heads = AttentionLayer(32, 4, 128, 0.1, x, norm, norm, pages, pages)
+    attention.attention(heads, batch, torch.empty(21, 40 * 128))
+
+
+def compile_for(capability, formats):
+    compiled = []
+
+    def compile_only(kernel, grid):
+        return lambda *args, **kwargs: compiled.append(kernel.warmup(*args, grid=grid, **kwargs))
+
+    driver.set_active(AbsentCard(capability))
+    JITFunction.__getitem__ = compile_only
+    launch_shared_kernels()
+    for format_name in formats:
+        launch_format_kernels(format_name)
+    return compiled
+
+
+if __name__ == "__main__":
+    for capability in map(int, sys.argv[1:]):
+        # Every format is compiled for one card or another.
+        turn = list(SHARED_KB).index(capability)
+        for kernel in compile_for(capability, native.formats()[turn :: len(SHARED_KB)]):
+            assert kernel.metadata.shared <= SHARED_KB[capability] << 10, kernel.name
+            print(capability, kernel.name, kernel.metadata.shared)

@@ -1,0 +1,118 @@
+"""Whole models against transformers, and a request against itself in other company."""
+
+import pytest
+import torch
+
+from benchmarks.reference import relative_error
+from ktserve import LLM
+from ktserve.engine import runner
+from ktserve.kernels.cpu.extension import native
+from tests import models
+from tests.devices import HAS_GPU, use_device
+from tests.models import random_tokens
+
+LEVELS = native.usable_levels()
+# Few recordings and no long warm-up: the interpreter is slow.
+SMALL = {"cache_lens": 512, "chunk_size": 64, "cpu_infer": 2}
+
+
+class Watched:
+    """An engine that keeps the logits of every draw, by the request's seed."""
+
+    def __init__(self, monkeypatch, model, device, **flags):
+        use_device(monkeypatch, device)
+        if device == "gpu" and not HAS_GPU:
+            flags = {"chunk_size": 20, "max_batch_size": 2} | flags
+            monkeypatch.setattr(runner, "_WARM_UP_LENGTHS", ())
+        self.llm = LLM(model.folder, **SMALL | model.flags | flags)
+        self.logits = {}
+        sample = runner.sample
+
+        def watch(logits, settings, positions):
+            for row, each, position in zip(logits, settings, positions, strict=True):
+                self.logits[each.seed, position] = row.cpu().clone()
+            return sample(logits, settings, positions)
+
+        monkeypatch.setattr(runner, "sample", watch)
+
+    def run(self, prompt, count, seed=0):
+        """The completion, and the logits that each of its tokens was drawn from."""
+        [done] = self.llm.generate([prompt], max_tokens=count, ignore_eos=True, seed=seed)
+        return done, torch.stack([self.logits[seed, len(prompt) + n] for n in range(count)])
+
+
+def errors_against_transformers(model, prompt, done, logits):
+    with torch.no_grad():
+        expected = model.reference(torch.tensor([prompt + done.tokens[:-1]])).logits[0]
+    return [relative_error(*pair) for pair in zip(logits, expected[len(prompt) - 1 :], strict=True)]
+
+
+@pytest.mark.parametrize("device", [*LEVELS, "gpu"])
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_safetensors_logits(monkeypatch, tmp_path, family, device):
+    model, prompt = models.write_tiny_safetensors(tmp_path, family), random_tokens(0, 23)
+    done, logits = Watched(monkeypatch, model, device, gpu_experts=1).run(prompt, 3)
+    # Keys and values are halves, and a GPU's tile products keep 10 bits.
+    assert max(errors_against_transformers(model, prompt, done, logits)) < 5e-3
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+@pytest.mark.parametrize("level", LEVELS[1:])
+@pytest.mark.parametrize("hybrid", [False, True] if HAS_GPU else [False])
+def test_quantised_logits(monkeypatch, tiny_gguf, hybrid, level, graphs):
+    monkeypatch.setenv("KTSERVE_CPU_ISA", level)
+    device, prompt = "gpu" if hybrid else level, random_tokens(0, 70)
+    engine = Watched(monkeypatch, tiny_gguf, device, gpu_experts=0, use_cuda_graph=graphs)
+    errors = sorted(errors_against_transformers(tiny_gguf, prompt, *engine.run(prompt, 20)))
+    # Rounding can tip a near tie in the router, which changes that token's logits far more.
+    assert errors[-4] < 0.05
+
+
+def test_the_logit_check_notices_a_swapped_expert(monkeypatch, tmp_path):
+    model, prompt = models.write_tiny_safetensors(tmp_path, "granite"), random_tokens(0, 23)
+    done, logits = Watched(monkeypatch, model, "cpu").run(prompt, 3)
+    down = model.reference.model.layers[0].block_sparse_moe.experts.down_proj
+    down.data[0] = down.data[1]
+    assert max(errors_against_transformers(model, prompt, done, logits)) > 2e-2
+
+
+def test_prompt_logprobs_across_chunks(monkeypatch, tiny_granite):
+    prompt = random_tokens(0, 150)
+    engine = Watched(monkeypatch, tiny_granite, "cpu")
+    engine.run(prompt, 1)
+    [done] = engine.llm.generate([prompt], max_tokens=1, prompt_logprobs=2, logprobs=0)
+    tokens = prompt + done.tokens
+    expected = tiny_granite.logprobs(tokens)[range(150), tokens[1:]]
+    got = torch.tensor([each.chosen for each in done.prompt_logprobs + done.logprobs])
+    torch.testing.assert_close(got, expected, atol=5e-3, rtol=0)
+    assert {len(each.top) for each in done.prompt_logprobs} == {2}
+
+
+@pytest.mark.parametrize("device", [*LEVELS[1:], *["gpu"] * HAS_GPU])
+def test_company_chunks_and_prefix_hits_change_nothing(
+    monkeypatch, tiny_gguf, tiny_granite, device
+):
+    # On a GPU rounding depends on the batch, so it gets the model whose weights are floats.
+    model = tiny_granite if device == "gpu" else tiny_gguf
+    prompts = [random_tokens(0, 40) + random_tokens(n, 1 + 9 * n) for n in range(8)]
+    options = {"max_tokens": 6, "ignore_eos": True, "seed": 7, "temperature": 0.8, "logprobs": 20}
+    alone = []
+    for prompt in prompts:
+        # Asking for the prompt's log-probabilities keeps it out of the prefix cache.
+        whole = alone[0][0] if alone else Watched(monkeypatch, model, device, chunk_size=512)
+        alone.append((whole, whole.llm.generate([prompt], prompt_logprobs=0, **options)[0]))
+    # Too few pages for all eight, so that some are preempted.
+    crowded = Watched(monkeypatch, model, device, chunk_size=24, cache_lens=320, gpu_experts=2)
+    for cached in (False, True):
+        together = crowded.llm.generate(prompts, **options)
+        assert (together[0].cached_tokens == 32) == cached
+        for (_, expected), got in zip(alone, together, strict=True):
+            assert expected.cached_tokens == 0
+            if device != "gpu":
+                assert (got.tokens, got.logprobs) == (expected.tokens, expected.logprobs)
+            steps = zip(got.logprobs, expected.logprobs, got.tokens, expected.tokens, strict=True)
+            for ours, theirs, token, expected_token in steps:
+                best = [[value for _, value in each.top] for each in (ours, theirs)]
+                assert best[0] == pytest.approx(best[1], abs=1e-2)
+                if token != expected_token:
+                    break
