@@ -1,4 +1,4 @@
-"""Plain formulas on weights that the gguf package dequantised. Tests and benchmarks check by them."""
+"""Plain formulas on weights that the gguf package dequantised. Tests use them too."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ import torch
 
 
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest error of any row, as a share of its length, or a typical row's if that is more."""
+    """The largest error of any row, as a share of its length, or of a typical row's if longer."""
     got, expected = got.cpu().double(), expected.cpu().double()
     assert got.shape == expected.shape
     errors = (got - expected).norm(dim=-1).nan_to_num(float("inf"))

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -66,7 +66,8 @@ class Server:
             **sampling,
             **stream,
         }
-        data, times, usage = json.dumps(body), [], {}
+        data, times = json.dumps(body), []
+        usage: dict[str, Any] = {}
         with contextlib.closing(self.connect()) as connection:
             sent = time.perf_counter()
             connection.request(
@@ -85,13 +86,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def started(command: list[str], **options: object) -> Iterator[Server]:
+def started(command: list[str], **options: Any) -> Iterator[Server]:
     """The server may still be loading. `options` go to Popen."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, **options)  # type: ignore[call-overload]
+        process = subprocess.Popen(command, stdout=log, stderr=log, **options)
         try:
             yield Server(process, port, Path(log.name))
         finally:

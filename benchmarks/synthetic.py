@@ -18,6 +18,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.blocks import random_rows
+from ktserve.weights.gguf_files import Reader
 
 # Every embedding has this mean, through which a router row can favour its expert for all tokens.
 _EMBEDDING_MEAN = 0.5
@@ -64,7 +65,7 @@ def _tensors(shape: Shape) -> Iterator[_Tensor]:
     yield norm("output_norm", hidden)
     yield matrix("output", "Q6_K", shape.vocabulary, hidden)
     for layer in range(shape.layers):
-        # Q4_K_M gives more bits to the first and last eighth of the layers, and every third between.
+        # Q4_K_M gives more bits to the first and last eighth of the layers, and to every third.
         eighth, block = shape.layers // 8, f"blk.{layer}"
         inside = eighth <= layer < 7 * shape.layers // 8
         better = "Q4_K" if inside and (layer - eighth) % 3 != 2 else "Q6_K"
@@ -116,13 +117,13 @@ def write_model(folder: Path, shape: Shape, skewed: bool = False) -> Path:
 def set_routing(file: Path, skewed: bool) -> None:
     """Rewrites the routers in place, so that one file serves both workloads."""
     rng = np.random.default_rng(1)
-    for tensor in gguf.GGUFReader(file, "r+").tensors:
+    for tensor in Reader(file, "r+").tensors:
         if tensor.name.endswith("ffn_gate_inp.weight"):
             experts, hidden = tensor.data.shape
             rows = rng.standard_normal((experts, hidden)) * hidden**-0.5
             favours = rng.standard_normal((experts, 1)) * (_SKEW if skewed else 0)
-            rows -= rows.mean(axis=1, keepdims=True)
-            tensor.data[:] = rows + favours / (hidden * _EMBEDDING_MEAN)
+            rows += favours / (hidden * _EMBEDDING_MEAN) - rows.mean(axis=1, keepdims=True)
+            tensor.data[:] = rows
 
 
 def write_tokenizer(folder: Path, size: int) -> list[str]:
@@ -156,6 +157,7 @@ def _write_config(folder: Path, shape: Shape) -> None:
         "max_position_embeddings": shape.positions,
         "rope_theta": 1e6,
         "rms_norm_eps": 1e-6,
+        "transformers_version": "5.17.0",
         "tie_word_embeddings": False,
     }
     (folder / "config.json").write_text(json.dumps(config, indent=2))

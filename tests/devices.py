@@ -48,7 +48,27 @@ def _allow_loops_over_loaded_bounds():
     interpreter._patch_lang_tensor = patch_more
 
 
+def _patch_the_language_once_a_launch():
+    """The interpreter does it again for every call of a helper, which is most of its time."""
+    launch, call = interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__
+    patched = set()
+
+    def launch_afresh(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    def call_quickly(self, *args, **kwargs):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = launch_afresh
+    interpreter.InterpretedFunction.__call__ = call_quickly
+
+
 _allow_loops_over_loaded_bounds()
+_patch_the_language_once_a_launch()
 
 
 def cpu_kernels(level=None, threads=2, **options):

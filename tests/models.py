@@ -101,14 +101,14 @@ _FAMILIES = {
 FAMILIES = list(_FAMILIES)
 
 
-def write_tiny_safetensors(folder, family):
+def write_tiny_safetensors(folder, family, top_k=2):
     config = _FAMILIES[family](
         vocab_size=VOCABULARY,
         hidden_size=64,
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
-        num_experts_per_tok=2,
+        num_experts_per_tok=top_k,
         max_position_embeddings=512,
         bos_token_id=None,
         eos_token_id=VOCABULARY - 1,

@@ -89,11 +89,9 @@ def test_prompt_logprobs_across_chunks(monkeypatch, tiny_granite):
 
 
 @pytest.mark.parametrize("device", [*LEVELS[1:], *["gpu"] * HAS_GPU])
-def test_company_chunks_and_prefix_hits_change_nothing(
-    monkeypatch, tiny_gguf, tiny_granite, device
-):
-    # On a GPU rounding depends on the batch, so it gets the model whose weights are floats.
-    model = tiny_granite if device == "gpu" else tiny_gguf
+def test_company_chunks_and_prefix_hits_change_nothing(monkeypatch, tiny_gguf, tmp_path, device):
+    # On a GPU rounding depends on the batch. Its model uses every expert, so no tie can tip.
+    model = models.write_tiny_safetensors(tmp_path, "granite", 5) if device == "gpu" else tiny_gguf
     prompts = [random_tokens(0, 40) + random_tokens(n, 1 + 9 * n) for n in range(8)]
     options = {"max_tokens": 6, "ignore_eos": True, "seed": 7, "temperature": 0.8, "logprobs": 20}
     alone = []

@@ -24,7 +24,7 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
         timeout_keep_alive=120,
     )
     server = uvicorn.Server(config)
-    # uvicorn raises the signal again once it has stopped, and the engine must be stopped after that.
+    # uvicorn raises the signal again once it has stopped, and the engine is stopped after that.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     host, port = listener.getsockname()[:2]

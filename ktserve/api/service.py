@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ktserve.chat.generation import Generation, Generations
 from ktserve.chat.tokenizer import Tokenizer
@@ -46,7 +46,8 @@ class Service:
         tokenizer = _in_daemon_thread(lambda: Tokenizer(folder))
         try:
             # The engine's verdict comes first, as it knows best what is wrong with a folder.
-            await asyncio.wait([engine, self._limits], return_when=asyncio.FIRST_COMPLETED)
+            first: list[asyncio.Future[Any]] = [engine, self._limits]
+            await asyncio.wait(first, return_when=asyncio.FIRST_COMPLETED)
             if not engine.done():
                 self._generations = Generations(
                     await tokenizer, self._limits.result(), self.settings.max_new_tokens

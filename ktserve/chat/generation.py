@@ -53,7 +53,8 @@ class Options:
             len(s) > LONGEST_STOP_STRING for s in self.stop
         ):
             raise RequestError(
-                f"stop takes at most {MOST_STOP_STRINGS} strings of {LONGEST_STOP_STRING} characters",
+                f"stop takes at most {MOST_STOP_STRINGS} strings "
+                f"of {LONGEST_STOP_STRING} characters",
                 "stop",
             )
 

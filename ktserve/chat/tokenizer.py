@@ -60,7 +60,7 @@ class Tokenizer:
             return self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True, **options
             )
-        # A template is a program, and fails on messages that it does not expect in any way it likes.
+        # A template is a program, and fails on messages that it does not expect in any way at all.
         except Exception as error:
             raise RequestError(
                 f"the model's chat template refused the messages: {one_line(error)}", "messages"

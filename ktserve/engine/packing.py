@@ -10,7 +10,7 @@ from ktserve.settings import PAGE_TOKENS
 
 
 class Packer:
-    """Every batch is a view of one buffer, so equal decode steps find their inputs at equal addresses.
+    """Every batch is a view of one buffer, so a recording always finds its inputs in place.
 
     A token that the step before is still sampling is written as -1 - its row among those samples.
     """
@@ -28,8 +28,8 @@ class Packer:
     def upload(self, step: Step) -> None:
         ids, positions, slots, pages, rows = (array("i") for _ in range(5))
         token_starts, page_starts = array("i", [0]), array("i", [0])
-        for sequence, start, end, logits, _ in step.chunks:
-            ids.extend(sequence.tokens[start:end] or [-1 - sequence.sample_row])
+        for sequence, start, end, logits, _, source_row in step.chunks:
+            ids.extend(sequence.tokens[start:end] or [-1 - source_row])
             positions.extend(range(start, end))
             own = sequence.pages
             slots.extend(

@@ -1,4 +1,4 @@
-"""The engine's own process: `python -m ktserve.engine.process ADDRESS FOLDER`, settings on stdin."""
+"""The engine's process: `python -m ktserve.engine.process ADDRESS FOLDER`, settings on stdin."""
 
 import os
 import select

@@ -120,7 +120,7 @@ class Scheduler:
         start, end = sequence.computed, sequence.computed + count
         logits = max(0, end - max(start, sequence.first_needed_logits))
         sequence.computed = end
-        return Chunk(sequence, start, end, logits, samples)
+        return Chunk(sequence, start, end, logits, samples, sequence.sample_row)
 
     def _publish(self, sequence: Sequence, computed: int) -> None:
         for page in range(sequence.published_pages, computed // PAGE_TOKENS):

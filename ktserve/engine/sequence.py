@@ -58,6 +58,8 @@ class Chunk(NamedTuple):
     end: int
     logits: int
     samples: bool
+    # If its token is not known yet: where that is among the samples of the step before.
+    source_row: int = 0
 
 
 class Sample(NamedTuple):

@@ -41,7 +41,7 @@ class Kernels(Protocol):
         """Long-lived memory, such as KV pages."""
 
     def record(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-        """A function that repeats the kernel calls of `step`, on the same memory, without Python."""
+        """Gives a way to repeat the kernel calls of `step`, on the same memory, without Python."""
 
     def read_later(self, values: torch.Tensor) -> Callable[[], list[int]]:
         """A function that waits for the work queued so far, and gives `values` as they are then."""

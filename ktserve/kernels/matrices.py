@@ -70,7 +70,7 @@ class ExpertShape:
 
 @dataclass(frozen=True, eq=False)
 class ExpertSet:
-    """One layer's experts. `data` is uint8 [count, shape.bytes], or None if they stay in the file."""
+    """One layer's experts. `data` is uint8 [count, shape.bytes], or None if they stay mapped."""
 
     shape: ExpertShape
     stored: list[StoredExpert]

@@ -15,7 +15,7 @@ def _convert(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def convert_around(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Arguments go to `device` as `dtype`; results return as float32 to where the first came from."""
+    """Arguments go to `device` as `dtype`; results return as float32 to the first one's device."""
     origins: list[torch.device] = []
 
     def before(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -112,9 +112,9 @@ def _load(placement: Placement, plan: Plan, runtime: Runtime, split: bool) -> No
             setattr(placement.original, name.rpartition(".")[2], nn.Parameter(value, False))
     if not isinstance(module, Trunk) and (split or not isinstance(module, KernelOperator)):
         convert_around(module, device, dtype)
-    if module is not placement.original and hasattr(type(module), "load"):
+    if module is not placement.original and (load := getattr(type(module), "load", None)):
         try:
-            type(module).load(module)
+            load(module)
         except KtserveError:
             raise
         # The class may be the user's, and raise anything.

@@ -101,9 +101,9 @@ def _gpus() -> list[Gpu]:
         if driver := driver_version():
             build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "a CPU build"
             raise StartupError(
-                f"there is an NVIDIA GPU (driver {driver}), but torch {torch.__version__} ({build}) "
-                f"cannot use it; install torch's cu126 build below driver 580 and its cu130 build "
-                f"from there on, {way_out}"
+                f"there is an NVIDIA GPU (driver {driver}), but torch {torch.__version__} "
+                f"({build}) cannot use it; install torch's cu126 build below driver 580 "
+                f"and its cu130 build from there on, {way_out}"
             )
         return []
     gpus = []

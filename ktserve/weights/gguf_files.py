@@ -1,7 +1,9 @@
 """Finds and opens a GGUF file with all its shards."""
 
 import re
+import struct
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -10,6 +12,23 @@ from ktserve.errors import StartupError, one_line
 from ktserve.weights.tensors import StoredTensor
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
+
+
+class Reader(gguf.GGUFReader):
+    """Steps over arrays, keeping each as raw bytes. The library takes seconds on a vocabulary."""
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != gguf.GGUFValueType.ARRAY or self.byte_order != "I":
+            return super()._get_field_parts(orig_offs, raw_type)
+        data = self.data.data
+        kind, count = struct.unpack_from("<IQ", data, orig_offs)
+        end = orig_offs + 12
+        if kind == gguf.GGUFValueType.STRING:
+            for _ in range(count):
+                end += 8 + struct.unpack_from("<Q", data, end)[0]
+        else:
+            end += count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
+        return end - orig_offs, [self.data[orig_offs:end]], [0], [gguf.GGUFValueType.ARRAY]
 
 
 def find_gguf_shards(path: Path) -> list[Path]:
@@ -53,10 +72,10 @@ def read_gguf(shards: list[Path]) -> tuple[str, dict[str, StoredTensor]]:
 
 def _open(file: Path) -> gguf.GGUFReader:
     try:
-        reader = gguf.GGUFReader(file)
+        reader = Reader(file)
     except OSError as error:
         raise StartupError(f"cannot read {file}: {error.strerror}") from error
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
+    except (ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
         raise StartupError(
             f"{file} is cut short, damaged or not a GGUF file ({one_line(error)}); "
             "download it again"

@@ -199,7 +199,7 @@ def _project_tiles(
 
 
 class SortedPicks:
-    """Many tokens' picks, sorted by expert, to be run on tensor cores a group of experts at a time."""
+    """Many tokens' picks, sorted by expert, run on tensor cores a group of experts at a time."""
 
     def __init__(
         self,

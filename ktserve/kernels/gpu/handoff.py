@@ -131,7 +131,7 @@ def _wait(control: tl.tensor, state: tl.tensor, patience: tl.tensor) -> None:
 
 
 class Handoff:
-    """A mailbox in pinned memory for up to `tokens` tokens, and the native thread that serves it."""
+    """A mailbox in pinned memory for up to `tokens` tokens, and the thread that serves it."""
 
     def __init__(
         self,

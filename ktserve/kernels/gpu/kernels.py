@@ -1,7 +1,7 @@
-"""One GPU: its memory, its graphs, and the Triton kernels behind the interface that operators use."""
+"""One GPU: its memory, its graphs, and the Triton kernels behind the operators' interface."""
 
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -33,7 +33,7 @@ class GpuKernels:
         self._arena = Arena(torch.empty(sizes.matrices, dtype=torch.uint8, device=device))
         self._matrices: dict[StoredTensor, Matrix] = {}
         self._addresses: dict[ExpertSet, torch.Tensor] = {}
-        self._graph_pool: tuple[int, int] | None = None
+        self._graph_pool: Any = None
         self.hybrid = HybridExperts(device, cpu, sizes)
 
         self.embed = self._here(linear.embed)

@@ -1,4 +1,4 @@
-"""Experts for many tokens: the GPU streams most through a ring in VRAM, and the CPU takes the rest."""
+"""Experts for many tokens: the GPU streams most through a ring in VRAM, the CPU takes the rest."""
 
 import itertools
 import os
@@ -145,7 +145,7 @@ class Streamer:
     def _choose_for_cpu(
         self, size: int, counts: np.ndarray, missing: np.ndarray, backlog: int, input_bytes: int
     ) -> tuple[np.ndarray, float]:
-        """The lightest experts, up to where both sides finish together, and their predicted time."""
+        """The lightest experts, up to where both sides finish together, and their likely time."""
         candidates = np.flatnonzero(missing)
         candidates = candidates[np.argsort(counts[candidates], kind="stable")]
         predicted = np.cumsum([0.0, *self._rates.cpu_seconds(size, counts[candidates])])

@@ -1,0 +1,16 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.compile_kernels import SHARED_KB
+
+
+@pytest.mark.parametrize("capability", SHARED_KB)
+def test_kernels_compile_and_fit_in_shared_memory(capability):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.compile_kernels", str(capability)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert "_attend_to_prompts" in result.stdout

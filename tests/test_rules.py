@@ -1,0 +1,133 @@
+"""Rule files decide what runs, and a bad one is refused by file and line."""
+
+import pytest
+import torch
+from torch import nn
+
+from ktserve import LLM
+from ktserve.errors import StartupError
+from ktserve.operators import Experts, Linear, Operator
+from ktserve.planning.blueprint import draw_blueprint
+from ktserve.rules.families import family_of
+from ktserve.settings import Settings
+from tests.devices import HAS_GPU, use_device
+from tests.models import random_tokens
+
+PROMPT = random_tokens(0, 20)
+
+
+class Scaled(Operator):
+    def __init__(self, *args, factor, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.factor = factor
+
+    def forward(self, x):
+        return self.orig_module(x) * self.factor
+
+
+class Foreign(nn.Module):
+    """Knows nothing of ktserve, and reads its weight from the module that it replaced."""
+
+    def __init__(self, key, gguf_loader, config, orig_module, **kwargs):
+        super().__init__()
+
+    def forward(self, x):
+        return x @ self.weight.T
+
+
+@pytest.fixture
+def write_rules(tmp_path):
+    def write(text, then_ours=True):
+        ours = family_of("GraniteMoeForCausalLM").file.read_text().partition("rules:\n")[2]
+        file = tmp_path / "rules.yaml"
+        file.write_text("".join(f"  {line}\n" for line in text.splitlines()) + ours * then_ours)
+        return file
+
+    return write
+
+
+def logprobs(model, rules):
+    llm = LLM(model.folder, optimize_config_path=rules, cache_lens=64, chunk_size=32, cpu_infer=1)
+    [done] = llm.generate([PROMPT], max_tokens=3, temperature=0, ignore_eos=True, logprobs=0)
+    return done.tokens, torch.tensor([each.chosen for each in done.logprobs])
+
+
+def assert_matches_transformers(model, rules, head_factor=1):
+    tokens, got = logprobs(model, rules)
+    expected = (model.logprobs(PROMPT + tokens)[19:22] * head_factor).log_softmax(dim=1)
+    torch.testing.assert_close(got, expected[range(3), tokens], atol=1e-2, rtol=0)
+
+
+def placements(model, rules, gpus=1):
+    settings = Settings(model_path=str(model.folder), optimize_config_path=str(rules))
+    return {p.path: p for p in draw_blueprint(settings, model.folder, gpus).placements}
+
+
+def test_a_users_operator_runs_eagerly_and_says_so(tiny_granite, write_rules, caplog):
+    rule = "- {match: {name: lm_head}, replace: {class: %s.Scaled, kwargs: {factor: 3}}}"
+    assert_matches_transformers(tiny_granite, write_rules(rule % __name__), head_factor=3)
+    assert "lm_head is not replayable" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        f"- {{match: {{name: k_proj}}, replace: {{class: {__name__}.Foreign}}}}",
+        "- {match: {name: experts$}, replace: {class: default}}",
+        "- {match: {name: block_sparse_moe$}, replace: {class: default}, recursive: false}",
+        "- {match: {name: norm|embed_tokens}, replace: {kwargs: {generate_device: cpu}}}",
+    ],
+)
+def test_stock_modules_mix_with_ours(tiny_granite, write_rules, rule):
+    assert_matches_transformers(tiny_granite, write_rules(rule))
+
+
+def test_a_file_that_replaces_nothing_still_serves(tiny_granite, write_rules, caplog):
+    rules = write_rules("- {match: {name: ''}, replace: {class: default}}", then_ours=False)
+    assert_matches_transformers(tiny_granite, rules)
+    assert "plain torch" in caplog.text
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("name", [r"1\.self_attn$", r"0\.self_attn\.k_proj", "lm_head", "router"])
+def test_any_module_can_be_moved_to_the_cpu(monkeypatch, tiny_granite, write_rules, name):
+    use_device(monkeypatch, "gpu")
+    rule = f"- {{match: {{name: '{name}'}}, replace: {{kwargs: {{generate_device: cpu}}}}}}"
+    assert_matches_transformers(tiny_granite, write_rules(rule))
+
+
+def test_the_first_match_wins_and_both_conditions_must_hold(tiny_granite, write_rules):
+    rules = write_rules(
+        "- match: {name: 'layers\\.1\\.', class: torch.nn.Linear}\n"
+        "  replace: {kwargs: {generate_device: 'cuda:1'}}"
+    )
+    placed = placements(tiny_granite, rules, gpus=2)
+    first, second = (placed[f"model.layers.{n}.self_attn.q_proj"] for n in range(2))
+    assert (type(first.module), first.device) == (Linear, "cuda:0")
+    assert (type(second.module), second.device) == (nn.Linear, "cuda:1")
+    experts = placed["model.layers.1.block_sparse_moe.experts"]
+    assert (type(experts.module), experts.device, experts.step_device) == (Experts, "cpu", "cuda:0")
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ("- {match: {}, replace: {}}", "`match` is empty"),
+        ("- {match: {name: '('}, replace: {}}", "not a regular expression"),
+        ("- {match: {class: no.such.Class}, replace: {}}", "cannot import no.such.Class"),
+        ("- {match: {name: x}, replace: {class: json.loads}}", "not a subclass"),
+        ("- {match: {name: x}, replace: {kwargs: {generate_device: gpu}}}", "use cpu, cuda"),
+        ("- {match: {name: head}, replace: {kwargs: {generate_device: 'cuda:3'}}}", "no cuda:3"),
+        ("- {match: {name: lm_head}}", "has no `replace`"),
+        ("- {match: {name: lm_head}, replace: {class: ktserve.operators.Experts}}", "it needs"),
+        ("- {match: {name: attn$}, replace: {class: ktserve.operators.Linear}}", "must derive"),
+        ("- {match: {name: lm_head}, replace: {class: torch.nn.ReLU}}", "failed for lm_head"),
+        ("- {match: }}", "not valid YAML"),
+        ("- just text", "must be a mapping"),
+    ],
+)
+def test_a_bad_rule_is_named(tiny_granite, write_rules, rule, message):
+    rules = write_rules("# A comment\n" + rule)
+    with pytest.raises(StartupError, match=f"^{rules}:2: .*{message}") as error:
+        placements(tiny_granite, rules)
+    assert "\n" not in str(error.value)

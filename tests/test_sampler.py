@@ -1,0 +1,51 @@
+import pytest
+import torch
+import transformers
+
+from ktserve.engine.messages import Sampling
+from ktserve.engine.sampler import sample, sample_together
+from tests.devices import HAS_GPU, random_floats
+
+DRAWS = 2000
+
+
+def together(logits, *rest):
+    return sample_together(logits.to("cuda" if HAS_GPU else "cpu"), *rest).cpu()
+
+
+@pytest.mark.parametrize("draw", [sample, together])
+@pytest.mark.parametrize(
+    "filters",
+    [{}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.1}, {"top_k": 8, "top_p": 0.8, "min_p": 0.05}],
+)
+def test_draws_follow_transformers_filters(draw, filters):
+    logits = random_floats(0, 1, 60) * 1.5
+    warpers = {
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    filtered = logits / 0.9
+    for name, value in filters.items():
+        filtered = warpers[name](value)(None, filtered)
+    expected = filtered.softmax(dim=1)[0]
+    settings = [Sampling(temperature=0.9, seed=3, **filters)] * DRAWS
+    shares = draw(logits.expand(DRAWS, -1), settings, range(DRAWS)).bincount(minlength=60) / DRAWS
+    assert not shares[expected == 0].any()
+    assert ((shares - expected).abs() <= 4.5 * (expected / DRAWS).sqrt() + 1 / DRAWS).all()
+
+
+@pytest.mark.parametrize("draw", [sample, together])
+def test_extremes(draw):
+    logits = random_floats(0, 7, 50)
+    logits[5, 9], logits[6, 9] = torch.nan, torch.inf
+    settings = [
+        Sampling(temperature=0),
+        Sampling(temperature=1e-30),
+        Sampling(top_p=0),
+        Sampling(top_k=1),
+        Sampling(min_p=1),
+        Sampling(),
+        Sampling(temperature=0),
+    ]
+    assert draw(logits, settings, range(7)).tolist() == [*logits[:5].argmax(dim=1).tolist(), -1, -1]
