@@ -19,6 +19,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/ops/attention.cpp
   csrc/ops/experts.cpp
   csrc/ops/linear.cpp
+  csrc/ops/quantise.cpp
   csrc/ops/rowwise.cpp
   csrc/ops/strips.cpp
   csrc/runtime/handoff.cpp

@@ -1,7 +1,10 @@
-"""Random weights that are valid blocks of a GGUF format, without running a quantiser."""
+"""Random weights that are valid blocks of a format, without running a quantiser."""
 
 import gguf
 import numpy as np
+
+from ktserve.weights.decoding import decode
+from ktserve.weights.formats import FORMATS, OWN_FORMATS
 
 # Byte offsets of a block's half-precision factor and, if it has one, the factor of its mins.
 _HALVES = {
@@ -16,6 +19,8 @@ _HALVES = {
 
 
 def dequantise(blocks: np.ndarray, format_name: str) -> np.ndarray:
+    if format_name in OWN_FORMATS:
+        return decode(blocks, format_name)
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType[format_name]).astype(np.float32)
 
 
@@ -28,11 +33,10 @@ def random_rows(
     mean: float = 0.0,
 ) -> np.ndarray:
     """uint8 [rows, bytes]. Only float formats and those with mins can follow `mean`."""
-    kind = gguf.GGMLQuantizationType[format_name]
-    block_columns, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    block_columns, block_bytes = FORMATS[format_name].columns, FORMATS[format_name].bytes
     if block_columns == 1:
         values = rng.standard_normal((rows, columns), dtype=np.float32) * deviation + mean
-        return gguf.quantize(values, kind).view(np.uint8)
+        return gguf.quantize(values, gguf.GGMLQuantizationType[format_name]).view(np.uint8)
     count = rows * columns // block_columns
     words = rng.integers(0, 2**64, -(-count * block_bytes // 8), dtype=np.uint64)
     blocks = words.view(np.uint8)[: count * block_bytes].reshape(count, block_bytes)
@@ -56,6 +60,11 @@ def _set_factors(blocks: np.ndarray, format_name: str, factors: list[np.ndarray]
     halves = [factor.astype(np.float16).view(np.uint8).reshape(-1, 2) for factor in factors]
     if format_name == "MXFP4":
         blocks[:, 0] = 128 + np.round(np.log2(factors[0]))
+    elif format_name in OWN_FORMATS:
+        # The low five bits are a zero point in some, so they are kept near the middle.
+        bits = factors[0].astype(np.float32).view(np.uint32) >> 5 << 5 | 6 + blocks[:, 0] % 4
+        size = 2 if format_name == "INT4_32S" else 4
+        blocks[:, :size] = bits.view(np.uint8).reshape(-1, 4)[:, -size:]
     elif format_name == "IQ1_M":
         # Its factor is spread over the top nibbles of the last four 16-bit words.
         nibbles = np.stack([halves[0] << 4, halves[0] & 0xF0], axis=2).reshape(-1, 4)

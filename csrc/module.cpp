@@ -6,10 +6,14 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
 #include <functional>
+#include <utility>
 
+#include "formats/codebooks.h"
 #include "ops/attention.h"
 #include "ops/linear.h"
+#include "ops/quantise.h"
 #include "ops/strips.h"
 #include "runtime/handoff.h"
 
@@ -77,7 +81,10 @@ void bind_runtime(nb::module_& m) {
   nb::class_<Call>(m, "Call");
   nb::class_<Program>(m, "Program").def(nb::init<std::vector<Call>>());
   nb::class_<Context>(m, "Context")
-      .def(nb::init<const std::string&, std::vector<int>>())
+      .def(nb::init<const std::string&, std::vector<int>, int>())
+      .def(
+          "take_phase_seconds",
+          [](Context& self) { return lead(self, [&] { return std::exchange(self.seconds, {}); }); })
       .def("run", [](Context& self, const Call& call) { lead(self, [&] { call.run(self); }); })
       .def("replay",
            [](Context& self, const Program& program) {
@@ -95,6 +102,14 @@ void bind_weights(nb::module_& m) {
   nb::class_<Experts>(m, "Experts").def(nb::init<std::vector<Experts::Expert>>());
   m.def("interleave", [](Matrix source, uintptr_t strips) {
     return Call{[=](Context& c) { interleave(c, source, at(strips)); }};
+  });
+  m.def("quantise", [](Matrix source, Matrix target, uintptr_t strips) {
+    return Call{[=](Context& c) { quantise(c, source, target, at(strips)); }};
+  });
+  m.def("set_codebooks", [](nb::bytes entries) {
+    if (entries.size() != sizeof codebooks)
+      throw std::invalid_argument("codebooks of another size");
+    std::memcpy(&codebooks, entries.data(), sizeof codebooks);
   });
   m.def("linear",
         [](std::vector<Matrix> matrices, uintptr_t bias, uintptr_t x, int tokens, uintptr_t out) {

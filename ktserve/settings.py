@@ -6,6 +6,11 @@ from ktserve.errors import StartupError
 
 PAGE_TOKENS = 16
 
+# KTransformers' names for its expert kernels, and the bits that each quantises to while loading.
+EXPERT_BACKENDS = {"AMXINT4": 4, "AMXINT8": 8, "MOE_INT4": 4, "MOE_INT8": 8} | dict.fromkeys(
+    ["LLAMAFILE", "AMXBF16", "BF16", "FP8", "FP8_PERCHANNEL", "RAWINT4", "GPTQ_INT4", "MXFP4"], 0
+)
+
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model_path: str
@@ -22,6 +27,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     use_cuda_graph: bool = True
     gpu_memory_gb: float | None = None
     gpu_experts: int | None = None
+    kt_method: str | None = None
+    kt_threadpool_count: int | None = None
     log_level: str = "info"
 
     def __post_init__(self) -> None:
@@ -34,10 +41,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             "max_new_tokens": 1,
             "gpu_memory_gb": 0.001,
             "gpu_experts": 0,
+            "kt_threadpool_count": 1,
         }
         for name, bound in least.items():
             value = getattr(self, name)
             if value is not None and not bound <= value < 2**31:
                 raise StartupError(f"--{name} is {value}; give a number from {bound} to 2^31")
+        if self.kt_method and self.kt_method.upper() not in EXPERT_BACKENDS:
+            known = ", ".join(EXPERT_BACKENDS)
+            raise StartupError(f"--kt_method is {self.kt_method!r}; choose from {known}")
         if self.port > 65535:
             raise StartupError(f"--port is {self.port}; give a number up to 65535")

@@ -72,8 +72,8 @@ def load_dequantised(folder, file):
 
 
 _FAMILIES = {
-    "granite": lambda **sizes: transformers.GraniteMoeConfig(
-        intermediate_size=40,
+    "granite": lambda inner, **sizes: transformers.GraniteMoeConfig(
+        intermediate_size=inner,
         num_local_experts=5,
         embedding_multiplier=3.0,
         residual_multiplier=0.4,
@@ -82,9 +82,9 @@ _FAMILIES = {
         tie_word_embeddings=True,
         **sizes,
     ),
-    "qwen3": lambda **sizes: transformers.Qwen3MoeConfig(
+    "qwen3": lambda inner, **sizes: transformers.Qwen3MoeConfig(
         intermediate_size=72,
-        moe_intermediate_size=40,
+        moe_intermediate_size=inner,
         num_experts=5,
         head_dim=32,
         mlp_only_layers=[0],
@@ -101,10 +101,11 @@ _FAMILIES = {
 FAMILIES = list(_FAMILIES)
 
 
-def write_tiny_safetensors(folder, family, top_k=2):
+def write_tiny_safetensors(folder, family, top_k=2, hidden_size=64, inner=40):
     config = _FAMILIES[family](
         vocab_size=VOCABULARY,
-        hidden_size=64,
+        inner=inner,
+        hidden_size=hidden_size,
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,

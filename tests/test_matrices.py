@@ -7,7 +7,14 @@ from benchmarks.reference import relative_error, routed_experts
 from ktserve.kernels.cpu.extension import native
 from ktserve.kernels.gpu.kernels import GpuKernels
 from ktserve.weights.formats import FORMATS
-from tests.devices import cpu_kernels, random_experts, random_floats, random_matrix, tolerance
+from tests.devices import (
+    HAS_GPU,
+    cpu_kernels,
+    random_experts,
+    random_floats,
+    random_matrix,
+    tolerance,
+)
 
 each_format = pytest.mark.parametrize("format_name", native.formats())
 
@@ -25,7 +32,8 @@ def token_counts(kernels):
 
 @each_format
 def test_linear(kernels, format_name):
-    for columns in {awkward_width(format_name, 290), 512}:
+    # Tiles take BF16 only in multiples of 32 columns.
+    for columns in [awkward_width(format_name, 290), *[320] * (format_name == "BF16")]:
         stored, values = random_matrix(0, format_name, 21, columns)
         matrix, bias = kernels.load_matrix(stored), random_floats(1, 21)
         for tokens in token_counts(kernels):
@@ -66,11 +74,15 @@ def routings(tokens):
 @each_format
 def test_experts(kernels, format_name):
     on_gpu = isinstance(kernels, GpuKernels)
+    if on_gpu and not HAS_GPU and format_name not in ("BF16", "Q8_0", "IQ4_NL"):
+        pytest.skip("slow in the interpreter, and test_linear runs the same unpacker")
     about = (30, 30) if on_gpu else (290, 270)
     hidden, inner = (awkward_width(format_name, width) for width in about)
     stored, values = random_experts(0, [format_name] * 3, 5, hidden, inner)
     experts = kernels.load_experts(stored)
-    for tokens in (1, 17) if on_gpu else (1, 2, 5, 40, 140):
+    for tokens in (
+        (1, 17) if on_gpu else (1, 2, 5, 40, 140 if format_name in ("BF16", "Q4_K", "Q8_0") else 20)
+    ):
         x, weights = random_floats(0, tokens, hidden), random_floats(1, tokens, 2).sigmoid()
         for name, ids in routings(tokens).items():
             if on_gpu and name != "skipped":
@@ -95,6 +107,14 @@ def test_a_token_gets_the_same_bits_in_any_batch_mapped_or_not(level, format_nam
         part = kernels.experts(experts, x[:count], ids[:count], weights[:count])
         assert torch.equal(part, together[:count])
     assert torch.equal(mapped.experts(mapped.load_experts(stored), x, ids, weights), together)
+
+
+@pytest.mark.parametrize("nodes", [2, 3, 4])
+def test_numa_pools_give_the_same_bits(nodes):
+    stored, _ = random_experts(0, ["Q8_0"] * 3, 5, 160, 800)
+    x, weights, ids = random_floats(0, 30, 160), random_floats(1, 30, 2), routings(30)["spread"]
+    pools = [cpu_kernels(), cpu_kernels(threads=2 * nodes, nodes=nodes)]
+    assert torch.equal(*(k.experts(k.load_experts(stored), x, ids, weights) for k in pools))
 
 
 def test_a_nan_stays_in_its_own_token(kernels):

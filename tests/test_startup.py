@@ -78,11 +78,20 @@ def test_setup_picks_a_torch_build_for_the_driver(tmp_path, driver, status, inde
 
 def test_threads_follow_cores_and_quotas(caplog):
     desktop = machine.Machine("avx2", [[n, n + 4] for n in range(4)], float("inf"), 0, [])
-    assert desktop.pool_cpus(None) == [0, 1, 2, 3]
-    assert desktop.pool_cpus(2) == [-1, -1]
-    assert dataclasses.replace(desktop, cpu_quota=3.5).pool_cpus(None) == [0, 1, 2]
-    assert desktop.pool_cpus(64) == list(range(8))
+    assert desktop.threads(None).cpus == [0, 1, 2, 3]
+    assert desktop.threads(2).cpus == [-1, -1]
+    assert dataclasses.replace(desktop, cpu_quota=3.5).threads(None).cpus == [0, 1, 2]
+    assert desktop.threads(64).cpus == list(range(8))
     assert "64 threads were asked for" in caplog.text
+
+
+def test_each_numa_node_gets_as_many_threads(caplog):
+    cores, node_of = [[n] for n in range(8)], {n: n % 2 for n in range(8)}
+    server = machine.Machine("amx", cores, float("inf"), 0, [], node_of)
+    assert server.threads(None) == ([0, 2, 4, 6, 1, 3, 5, 7], 2)
+    assert server.threads(5, pools=4) == ([0, 2, 1, 3], 2)
+    assert "4 NUMA pools were asked for" in caplog.text
+    assert server.threads(6, pools=1).nodes == 1
 
 
 def plan_for(model, free_ram=8 << 30, gpus=(), **flags):

@@ -21,11 +21,18 @@ struct Shape {
   int max_code;
   int bias = 0;
   bool has_min = false;
+  int max_scale = 0;  // Given only if scales are never negative, and small.
 
   int groups = columns / group_columns;
   int group_words = group_columns / 4;
   int group_pairs = (groups + 1) / 2;
 };
+
+// Byte i of each lane comes from `set` if bit 4 * nibble + i of `bits` is set, else from `clear`.
+KT_INLINE Words select_by_bits(Words bits, int nibble, Words set, Words clear) {
+  const Words flags = repeat_byte(bits, nibble / 2) & 0x08040201u << nibble % 2 * 4;
+  return Words(Bytes(flags) != 0 ? Bytes(set) : Bytes(clear));
+}
 
 // kLanes rows of one interleaved block. Offsets are those of the block in a file.
 struct Block {
@@ -56,6 +63,17 @@ struct Block {
     return moved & (((1u << count) - 1) << to) * 0x01010101u;
   }
 };
+
+// All loads come before any store, so the compiler can share the work that words have in common.
+template <class Source>
+KT_INLINE void read_codes(const Source& source, int group,
+                          Words (&codes)[Source::kShape.group_words]) {
+  Words unpacked[Source::kShape.group_words];
+  KT_UNROLL
+  for (int w = 0; w < Source::kShape.group_words; ++w) unpacked[w] = source.codes(group, w);
+  KT_UNROLL
+  for (int w = 0; w < Source::kShape.group_words; ++w) codes[w] = unpacked[w];
+}
 
 }  // namespace
 }  // namespace kt

@@ -6,6 +6,37 @@
 namespace kt {
 namespace {
 
+// Within each 128 columns, column c is in byte c % 32 of a run of bit pairs.
+KT_INLINE Words bit_pairs(const Block& block, int offset, int g, int w) {
+  return block.byte_fields(offset + g / 8 * 32 + g % 2 * 16 + 4 * w, g % 8 / 2 * 2, 2);
+}
+
+// 16 bytes with a scale under a min, 64 bytes of bit pairs, half factor, half min_factor
+struct Q2_K : Block {
+  static constexpr Shape kShape{
+      .columns = 256, .group_columns = 16, .max_code = 3, .has_min = true, .max_scale = 15};
+  KT_INLINE Floats factor() const { return low_halves(word(80)); }
+  KT_INLINE Floats min_factor() const { return low_halves(word(80) >> 16); }
+  KT_INLINE Ints scale(int g) const { return bits(0, 8 * g, 4); }
+  KT_INLINE Ints min(int g) const { return bits(0, 8 * g + 4, 4); }
+  KT_INLINE Words codes(int g, int w) const { return bit_pairs(*this, 16, g, w); }
+};
+
+// 32 bytes of third bits (column c in byte c % 32), 64 bytes of bit pairs, the scales' low nibbles
+// (8 bytes) and high pairs (4 bytes), half factor
+struct Q3_K : Block {
+  static constexpr Shape kShape{.columns = 256, .group_columns = 16, .max_code = 7, .bias = 4};
+  KT_INLINE Floats factor() const { return half(108); }
+  KT_INLINE Ints scale(int g) const {
+    const Words four =
+        byte_fields(96 + g % 8 / 4 * 4, g / 8 * 4, 4) | byte_fields(104, g / 4 * 2, 2, 4);
+    return Ints(four >> g % 4 * 8 & 0xFF) - 32;
+  }
+  KT_INLINE Words codes(int g, int w) const {
+    return bit_pairs(*this, 32, g, w) | byte_fields(g % 2 * 16 + 4 * w, g / 2, 1, 2);
+  }
+};
+
 // half factor, half min_factor, 12 bytes of 6-bit scales and mins, 128 bytes of nibbles.
 // Each run of 32 bytes holds an even group in its low nibbles and the next in its high ones.
 struct Q4_K : Block {
@@ -25,6 +56,15 @@ struct Q4_K : Block {
     const Words four = g < 4 ? byte_fields(offset, 0, 6)
                              : byte_fields(12, nibble, 4) | byte_fields(offset, 6, 2, 4);
     return Ints(four >> g % 4 * 8 & 0xFF);
+  }
+};
+
+// As Q4_K, with 32 bytes of fifth bits (column c in byte c % 32) before the nibbles.
+struct Q5_K : Q4_K {
+  static constexpr Shape kShape{
+      .columns = 256, .group_columns = 32, .max_code = 31, .has_min = true};
+  KT_INLINE Words codes(int g, int w) const {
+    return byte_fields(48 + g / 2 * 32 + 4 * w, g % 2 * 4, 4) | byte_fields(16 + 4 * w, g, 1, 4);
   }
 };
 

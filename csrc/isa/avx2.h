@@ -24,6 +24,34 @@ KT_INLINE LaneShorts to_halves(Floats value) {
   return LaneShorts(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+KT_INLINE Words widen_bytes(const void* from) {
+  return Words(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+}
+
+KT_INLINE Words widen_shorts(const void* from) {
+  return Words(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+}
+
+KT_INLINE LaneBytes narrow_to_bytes(Ints value) {
+  const __m256i lanes = __m256i(value);
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1));
+  return __builtin_bit_cast(LaneBytes, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+}
+
+KT_INLINE Words look_up(const ByteTable& table, Words indices) {
+  return Words(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
+}
+
+KT_INLINE Words repeat_byte(Words value, int byte) {
+  return Words(_mm256_shuffle_epi8(__m256i(value), __m256i(lane_starts() + byte * 0x01010101)));
+}
+
+KT_INLINE Words gather(const uint32_t* table, Ints indices) {
+  return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
+}
+
 KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {
   return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }

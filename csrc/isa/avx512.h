@@ -22,6 +22,30 @@ KT_INLINE LaneShorts to_halves(Floats value) {
   return LaneShorts(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+KT_INLINE Words widen_bytes(const void* from) {
+  return Words(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+}
+
+KT_INLINE Words widen_shorts(const void* from) {
+  return Words(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+}
+
+KT_INLINE LaneBytes narrow_to_bytes(Ints value) {
+  return LaneBytes(_mm512_cvtepi32_epi8(__m512i(value)));
+}
+
+KT_INLINE Words look_up(const ByteTable& table, Words indices) {
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
+}
+
+KT_INLINE Words repeat_byte(Words value, int byte) {
+  return Words(_mm512_shuffle_epi8(__m512i(value), __m512i(lane_starts() + byte * 0x01010101)));
+}
+
+KT_INLINE Words gather(const uint32_t* table, Ints indices) {
+  return Words(_mm512_i32gather_epi32(__m512i(indices), table, 4));
+}
+
 KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {
   return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 }

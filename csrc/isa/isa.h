@@ -5,6 +5,13 @@
 // anonymous namespace: the linker can then never hand one level's code to another.
 #pragma once
 
+// Unrolling for speed is wasted on levels that only tests and rare machines run.
+#if defined(KT_LEVEL_portable) || defined(KT_LEVEL_emulated_amx)
+#define KT_UNROLL
+#else
+#define KT_UNROLL _Pragma("GCC unroll 32")
+#endif
+
 #if defined(KT_LEVEL_portable)
 #define KT_LANES 4
 #include "isa/no_tiles.h"

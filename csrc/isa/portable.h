@@ -33,6 +33,37 @@ KT_INLINE LaneShorts to_halves(Floats value) {
   return __builtin_convertvector(bits | (Words(value) >> 16 & 0x8000), LaneShorts);
 }
 
+KT_INLINE Words widen_bytes(const void* from) {
+  return __builtin_convertvector(load<LaneBytes>(from), Words);
+}
+
+KT_INLINE Words widen_shorts(const void* from) {
+  return __builtin_convertvector(load<LaneShorts>(from), Words);
+}
+
+// The low byte of each lane, which holds a value that fits a signed one.
+KT_INLINE LaneBytes narrow_to_bytes(Ints value) {
+  return __builtin_convertvector(value, LaneBytes);
+}
+
+// table[index] for each byte; indices are under 16.
+Words look_up(const ByteTable& table, Words indices) {
+  Bytes found;
+  for (int i = 0; i < 4 * kLanes; ++i) found[i] = table[Bytes(indices)[i]];
+  return Words(found);
+}
+
+// Each lane's byte number `byte`, four times.
+KT_INLINE Words repeat_byte(Words value, int byte) {
+  return (value >> 8 * byte & 0xFF) * 0x01010101;
+}
+
+Words gather(const uint32_t* table, Ints indices) {
+  Words found;
+  for (int i = 0; i < kLanes; ++i) found[i] = table[indices[i]];
+  return found;
+}
+
 // sum + a.low * b.low + a.high * b.high, on signed 16-bit halves.
 KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {
   return sum + (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);

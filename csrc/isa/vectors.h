@@ -6,7 +6,6 @@
 #include <cstring>
 
 #define KT_INLINE inline __attribute__((always_inline))
-#define KT_UNROLL _Pragma("GCC unroll 16")
 #define KT_NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace kt {
@@ -22,6 +21,7 @@ using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 // One narrow value per lane.
 using LaneShorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using LaneBytes = uint8_t __attribute__((vector_size(kLanes)));
+using ByteTable = uint8_t[16];
 
 template <class T>
 KT_INLINE T load(const void* from) {
@@ -54,6 +54,14 @@ KT_INLINE Words splat_word(const void* from) { return load<uint32_t>(from) - Wor
 KT_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 KT_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 KT_INLINE int smaller(int a, int b) { return a < b ? a : b; }
+
+// In each lane, the offset of its first byte within a run of 16, in all four bytes.
+KT_INLINE Words lane_starts() {
+  Words starts;
+  KT_UNROLL
+  for (int i = 0; i < kLanes; ++i) starts[i] = i % 4 * 0x04040404;
+  return starts;
+}
 
 // Two 16-bit integers in each lane.
 KT_INLINE Words pair_of(Ints low, Ints high) { return (Words(low) & 0xFFFF) | Words(high) << 16; }

@@ -70,7 +70,7 @@ struct ByteInputs {
       Words sum{};
       for (int c = g * kGroupColumns; c < (g + 1) * kGroupColumns; c += kLanes) {
         const Ints rounded = round_to_ints(load<Floats>(values + c) * inverse);
-        store(bytes + c, __builtin_convertvector(rounded, LaneBytes));
+        store(bytes + c, narrow_to_bytes(rounded));
         sum += Words(rounded);
       }
       header.group_sums[g] = int16_t(lane_sum(sum));

@@ -92,8 +92,7 @@ void stream_integer_strip(const StripProduct& product) {
       for (int g = 0; g < kShape.groups; ++g) {
         reader.template prefetch_part<kParts * kShape.groups>(b, part * kShape.groups + g);
         Words codes[kShape.group_words];
-        KT_UNROLL
-        for (int w = 0; w < kShape.group_words; ++w) codes[w] = source.codes(g, w);
+        read_codes(source, g, codes);
         add_group_dots<kShape.max_code, (kShape.groups > 1)>(
             dots, codes, scale_of(source, g),
             product.inputs + b * kShape.columns + g * kShape.group_columns, stride);
@@ -174,8 +173,7 @@ void unpack_integer_strip(const StripProduct& product) {
           reader.template prefetch_part<kParts * kShape.groups>(first + b,
                                                                 part * kShape.groups + g);
           span[b].scales[g] = scale_of(source, g);
-          KT_UNROLL
-          for (int w = 0; w < kShape.group_words; ++w) span[b].codes[g][w] = source.codes(g, w);
+          read_codes(source, g, span[b].codes[g]);
         }
         span[b].terms.read(source);
       }

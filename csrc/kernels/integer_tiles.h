@@ -12,6 +12,10 @@ namespace {
 //   scale * (code - bias) = (high << kShift) + low
 template <Shape kShape>
 struct BytePlanes {
+  // Where it does fit a signed byte, `low` is all there is.
+  static constexpr bool kOnePlane = kShape.max_scale > 0;
+  static_assert(kShape.max_scale * kShape.bias <= 128 &&
+                kShape.max_scale * (kShape.max_code - kShape.bias) <= 127);
   // Formats with mins have unsigned 6-bit scales. Three bits of one times a code fit in a byte.
   static constexpr bool kSplitScale = kShape.has_min && kShape.max_code * 7 <= 255;
   static constexpr int kShift = kSplitScale ? 3 : 8;
@@ -23,11 +27,15 @@ struct BytePlanes {
   template <class Source>
   KT_INLINE void read_group(const Source& source, int g) {
     const Shorts scale = Shorts(pair_of(source.scale(g), source.scale(g)));
+    Words words[kShape.group_words];
+    read_codes(source, g, words);
     KT_UNROLL
     for (int w = 0; w < kShape.group_words; ++w) {
-      const Shorts codes = Shorts(source.codes(g, w));
+      const Shorts codes = Shorts(words[w]);
       const int at = g * kShape.group_words + w;
-      if constexpr (kSplitScale) {
+      if constexpr (kOnePlane) {
+        low[at] = Words(Bytes(codes * scale) - Bytes(scale * uint16_t{kShape.bias * 0x0101}));
+      } else if constexpr (kSplitScale) {
         low[at] = Words(codes * (scale & 7));
         high[at] = Words(codes * (scale >> 3));
       } else {
@@ -44,25 +52,32 @@ struct BytePlanes {
 template <Shape kShape, class TileUnit>
 KT_INLINE void multiply_planes(TileUnit& tiles, const BytePlanes<kShape>& planes,
                                const uint8_t* inputs, size_t stride, bool both_halves) {
+  constexpr bool kOnePlane = BytePlanes<kShape>::kOnePlane;
   constexpr bool kSignedHigh = !BytePlanes<kShape>::kSplitScale;
   tiles.template zero<0>();
-  tiles.template zero<1>();
+  if (!kOnePlane) tiles.template zero<1>();
   if (both_halves) {
     tiles.template zero<2>();
-    tiles.template zero<3>();
+    if (!kOnePlane) tiles.template zero<3>();
   }
-  KT_UNROLL
-  for (int c = 0; c < kShape.columns; c += 64) {
+  const auto add_64_columns = [&]<int kLow>(int c) {
     tiles.template load<4>(inputs + c, stride);
-    tiles.template load<6>(planes.low + c / 4, 64);
-    tiles.template add_byte_products<0, 4, 6, false>();
-    tiles.template load<7>(planes.high + c / 4, 64);
-    tiles.template add_byte_products<1, 4, 7, kSignedHigh>();
+    tiles.template load<kLow>(planes.low + c / 4, 64);
+    tiles.template add_byte_products<0, 4, kLow, kOnePlane>();
+    if (!kOnePlane) {
+      tiles.template load<7>(planes.high + c / 4, 64);
+      tiles.template add_byte_products<1, 4, 7, kSignedHigh>();
+    }
     if (both_halves) {
       tiles.template load<5>(inputs + 16 * stride + c, stride);
-      tiles.template add_byte_products<2, 5, 6, false>();
-      tiles.template add_byte_products<3, 5, 7, kSignedHigh>();
+      tiles.template add_byte_products<2, 5, kLow, kOnePlane>();
+      if (!kOnePlane) tiles.template add_byte_products<3, 5, 7, kSignedHigh>();
     }
+  };
+  KT_UNROLL
+  for (int c = 0; c < kShape.columns; c += 128) {
+    add_64_columns.template operator()<6>(c);
+    add_64_columns.template operator()<(kOnePlane ? 7 : 6)>(c + 64);
   }
 }
 
@@ -71,6 +86,7 @@ void add_plane_block(TileUnit& tiles, const StripProduct product, const BytePlan
                      int block) {
   const size_t stride = product.input_stride;
   const BlockTerms<kShape> terms = planes.terms;
+  constexpr bool kOnePlane = BytePlanes<kShape>::kOnePlane;
   Ints low[32], high[32];
   const auto start = [&](int token) {
     multiply_planes(tiles, planes, product.inputs + token * stride + block * kShape.columns, stride,
@@ -80,10 +96,10 @@ void add_plane_block(TileUnit& tiles, const StripProduct product, const BytePlan
   for (int token = 0; token < product.tokens; token += 32) {
     const int count = smaller(32, product.tokens - token);
     tiles.template store<0>(low);
-    tiles.template store<1>(high);
+    if (!kOnePlane) tiles.template store<1>(high);
     if (count > 16) {
       tiles.template store<2>(low + 16);
-      tiles.template store<3>(high + 16);
+      if (!kOnePlane) tiles.template store<3>(high + 16);
     }
     // The tile unit works on the next tokens while the vector units finish these.
     if (token + 32 < product.tokens) start(token + 32);
@@ -91,7 +107,7 @@ void add_plane_block(TileUnit& tiles, const StripProduct product, const BytePlan
       const auto& header =
           InputsFor<kShape>::header(product.inputs + (token + t) * stride, product.columns, block);
       float* sum = product.out + (token + t) * kStripRows;
-      const Ints dot = high[t] * (1 << BytePlanes<kShape>::kShift) + low[t];
+      const Ints dot = kOnePlane ? low[t] : high[t] * (1 << BytePlanes<kShape>::kShift) + low[t];
       store(sum, terms.add_block(load<Floats>(sum), dot, header));
     }
   }
@@ -131,15 +147,17 @@ template <Shape kShape, class TileUnit>
 void add_signed_span(TileUnit& tiles, const StripProduct product, const SignedBlock<kShape>* span,
                      int first, int count) {
   const size_t stride = product.input_stride;
-  Ints dots[kSpanColumns / kShape.columns][16];
+  Ints dots[kSpanColumns / 32][16];
   for (int token = 0; token < product.tokens; token += 16) {
     const uint8_t* inputs = product.inputs + token * stride;
     const auto multiply = [&]<int kTurn>(int b) {
       if (b >= count) return;
       tiles.template zero<kTurn>();
-      tiles.template load<4 + kTurn % 2>(inputs + (first + b) * kShape.columns, stride);
-      tiles.template load<6 + kTurn % 2>(span[b].weights, 64);
-      tiles.template add_byte_products<kTurn, 4 + kTurn % 2, 6 + kTurn % 2, true>();
+      for (int c = 0; c < kShape.columns; c += 64) {
+        tiles.template load<4 + kTurn % 2>(inputs + (first + b) * kShape.columns + c, stride);
+        tiles.template load<6 + kTurn % 2>(span[b].weights + c / 4, 64);
+        tiles.template add_byte_products<kTurn, 4 + kTurn % 2, 6 + kTurn % 2, true>();
+      }
     };
     for (int b = 0; b < count; b += 4) {
       multiply.template operator()<0>(b);
@@ -169,7 +187,7 @@ template <class Source, Format kFormat, class TileUnit>
 void tile_integer_strip(const StripProduct& product) {
   constexpr Shape kShape = Source::kShape;
   const StripReader<kFormat> reader(product);
-  TileUnit tiles(kShape.columns);
+  TileUnit tiles(smaller(kShape.columns, 64));
   std::memset(product.out, 0, sizeof(float) * kStripRows * product.tokens);
   SignedBlock<kShape> span[reader.kSpanBlocks];
   for (int first = 0; first < reader.blocks; first += reader.kSpanBlocks) {

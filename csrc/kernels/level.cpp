@@ -1,9 +1,11 @@
 // Compiled once per level, with that level's flags, into the table named by KT_TABLE.
 #include "formats/floats.h"
+#include "formats/i_quants.h"
 #include "formats/k_quants.h"
-#include "formats/small_blocks.h"
+#include "formats/repacked.h"
 #include "kernels/attention.h"
 #include "kernels/float_strips.h"
+#include "kernels/fp8_strips.h"
 #include "kernels/integer_tiles.h"
 
 namespace kt {
@@ -30,6 +32,10 @@ FormatKernels kernels_of(int columns) {
     using Inputs = InputsFor<Source::kShape>;
     return {Inputs::bytes, Inputs::prepare, multiply_integer_strip<Source, kFormat>,
             decode_integer_row<Source, kFormat>};
+  } else if constexpr (kFormat == Format::FP8_128 && kHasTiles) {
+    return {Fp8TileInputs::bytes, Fp8TileInputs::prepare, tile_fp8_strip<Tiles>, decode_fp8_row};
+  } else if constexpr (kFormat == Format::FP8_128) {
+    return {FloatInputs::bytes, FloatInputs::prepare, multiply_fp8_strip, decode_fp8_row};
   } else {
     if constexpr (kHasTiles && kFormat == Format::BF16) {
       if (columns % 32 == 0) {

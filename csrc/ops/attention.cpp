@@ -44,6 +44,7 @@ struct Piece {
 
 void attention(Context& context, const AttentionLayer& layer, const PackedBatch& batch, float* qkv,
                float* out) {
+  PhaseTimer timer(context);
   rotate_and_store(context, layer, batch, qkv);
 
   const int dim = layer.cache.head_dim, group = layer.query_heads / layer.cache.heads;
@@ -77,6 +78,7 @@ void attention(Context& context, const AttentionLayer& layer, const PackedBatch&
     rows.scores = scores.reserve(kMaxAttentionRows * rows.score_stride);
     context.kernels.attend(rows);
   });
+  timer.finished(kAttention);
 }
 
 }  // namespace kt

@@ -27,6 +27,7 @@ class Pass {
  public:
   void run(Context& context, const std::vector<Experts::Expert>& experts,
            const RoutedTokens& tokens) {
+    PhaseTimer timer(context);
     context_ = &context;
     tokens_ = tokens;
     hidden_ = experts[0][Experts::kGate].columns;
@@ -40,8 +41,11 @@ class Pass {
     down_ = context.kernels.for_format(experts[0][Experts::kDown].format, inner_);
     inner_stride_ = spread_stride(down_.input_bytes(inner_));
     inner_rows_ = inner_buffer_.reserve((pick_tokens_.size() + kInputPaddingRows) * inner_stride_);
+    timer.finished(kExpertInputs);
     run_gate_and_up();
+    timer.finished(kGateAndUp);
     run_down();
+    timer.finished(kDown);
   }
 
  private:
@@ -102,13 +106,22 @@ class Pass {
     const int run_spans = divide_up(inner_, kSpanColumns);
     const int spans = int(runs_.size()) * run_spans;
     int parts = 1;
-    while (parts < kSpanStrips && spans * parts < 24 * context_->pool.threads()) parts *= 2;
+    const int nodes = context_->pool.nodes();
+    while (parts < kSpanStrips &&
+           (spans * parts < 24 * context_->pool.threads() || run_spans * parts % nodes))
+      parts *= 2;
+    // Each node has its own part of every expert's rows, and the tasks for those come together.
+    const int run_tasks = run_spans * parts, node_tasks = divide_up(run_tasks, nodes);
     float* shared = nullptr;
     if (parts > 1) {
       shared = shared_activations_.reserve(pick_tokens_.size() * run_spans * kSpanColumns);
       unfinished_parts_.assign(spans, {parts});
     }
-    context_->pool.run(spans * parts, [&](int task) {
+    context_->pool.run(nodes * int(runs_.size()) * node_tasks, [&](int turn) {
+      const int group = turn / node_tasks, runs = int(runs_.size());
+      const int place = group / runs * node_tasks + turn % node_tasks;
+      if (place >= run_tasks) return;
+      const int task = group % runs * run_tasks + place;
       const int span = task / parts, column = span % run_spans * kSpanColumns;
       const Run& run = runs_[span / run_spans];
       thread_local Buffer<float> own;

@@ -25,6 +25,7 @@ void write_strip(const StripSums& sums, int tokens, int rows, const float* bias,
 
 void linear(Context& context, std::span<const Matrix> matrices, const float* bias, const float* x,
             int tokens, float* out) {
+  PhaseTimer timer(context);
   thread_local PreparedInputs leader_inputs;
   PreparedInputs& inputs = leader_inputs;
   inputs.prepare(context, matrices, x, tokens);
@@ -58,6 +59,7 @@ void linear(Context& context, std::span<const Matrix> matrices, const float* bia
                   bias ? bias + column : nullptr, out + size_t(token) * width + column, width);
     }
   });
+  timer.finished(kLinears);
 }
 
 void embed(Context& context, const Matrix& table, const int32_t* ids, int tokens, float scale,

@@ -49,9 +49,10 @@ void interleave_strip(const Matrix& source, int index, uint8_t* to) {
 }  // namespace
 
 void interleave(Context& context, const Matrix& source, uint8_t* strips) {
-  context.pool.run(source.strips(), [&](int index) {
-    interleave_strip(source, index, strips + index * source.strip_bytes());
-  });
+  context.pool.run(
+      source.strips(),
+      [&](int index) { interleave_strip(source, index, strips + index * source.strip_bytes()); },
+      Reach::kOwnNode);
 }
 
 const uint8_t* interleaved_strip(const Matrix& matrix, int index) {

@@ -15,7 +15,8 @@ struct alignas(64) StripSums {
 // A stride for rows of `bytes` that is an odd number of cache lines, so rows share no cache set.
 constexpr size_t spread_stride(size_t bytes) { return bytes | 64; }
 
-// Writes source.strips() strips. `source` holds rows as a file does.
+// Writes source.strips() strips. `source` holds rows as a file does. Each node is the first to
+// touch the rows that it will compute, which puts them in its memory.
 void interleave(Context& context, const Matrix& source, uint8_t* strips);
 
 // One strip of `matrix`, interleaved. For rows as a file holds them, this is a copy that lasts

@@ -1,6 +1,7 @@
 // What every operation runs on: one level's kernels and the thread pool.
 #pragma once
 
+#include <array>
 #include <mutex>
 #include <string>
 
@@ -9,14 +10,34 @@
 
 namespace kt {
 
+enum Phase { kExpertInputs, kGateAndUp, kDown, kLinears, kAttention, kPhases };
+
 struct Context {
-  Context(const std::string& level, std::vector<int> cpus)
-      : kernels(kernels_at(level)), pool(std::move(cpus)) {}
+  Context(const std::string& level, std::vector<int> cpus, int nodes)
+      : kernels(kernels_at(level)), pool(std::move(cpus), nodes) {}
 
   const KernelTable& kernels;
   Pool pool;
   // Held by whichever thread is leading the pool.
   std::mutex leader;
+  // Where the leader's time has gone, for benchmarks.
+  std::array<double, kPhases> seconds{};
+};
+
+// Adds the time between calls to each phase in turn.
+class PhaseTimer {
+ public:
+  explicit PhaseTimer(Context& context) : context_(context) {}
+
+  void finished(Phase phase) {
+    const auto now = std::chrono::steady_clock::now();
+    context_.seconds[phase] += std::chrono::duration<double>(now - last_).count();
+    last_ = now;
+  }
+
+ private:
+  Context& context_;
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
 };
 
 constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }

@@ -21,8 +21,11 @@ void pin_thread(int cpu) {
   sched_setaffinity(0, sizeof set, &set);
 }
 
-Pool::Pool(std::vector<int> cpus) : cpus_(std::move(cpus)), shares_(new Share[cpus_.size()]) {
-  if (cpus_.empty()) throw std::invalid_argument("a pool needs at least one thread");
+Pool::Pool(std::vector<int> cpus, int nodes)
+    : cpus_(std::move(cpus)), nodes_(nodes), shares_(new Share[cpus_.size()]) {
+  if (cpus_.empty() || nodes < 1 || threads() % nodes) {
+    throw std::invalid_argument("a pool needs the same number of threads on each node");
+  }
   try {
     for (int thread = 1; thread < threads(); ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -42,8 +45,9 @@ void Pool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Pool::dispatch(int tasks, const void* body, void (*call)(const void*, int)) {
+void Pool::dispatch(int tasks, Reach reach, const void* body, void (*call)(const void*, int)) {
   if (tasks <= 0) return;
+  reach_.store(reach, std::memory_order_relaxed);
   body_ = body;
   call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
@@ -74,24 +78,34 @@ int Pool::claim(int owner, bool from_front) {
   return -1;
 }
 
-void Pool::work(int thread) {
+int Pool::drain(int owner, int thread) {
   int finished = 0;
-  for (int distance = 0; distance < threads(); ++distance) {
-    const int owner = (thread + distance) % threads();
-    for (int task; (task = claim(owner, distance == 0)) >= 0; ++finished) {
-      try {
-        call_(body_, task);
-      } catch (...) {
-        if (!failed_.exchange(true)) failure_ = std::current_exception();
-      }
-      if (thread == 0 && progress_) {
-        std::atomic_ref<int32_t> word(*progress_);
-        word.store(int32_t(uint32_t(word.load(std::memory_order_relaxed)) + 1),
-                   std::memory_order_relaxed);
-      }
+  for (int task; (task = claim(owner, owner == thread)) >= 0; ++finished) {
+    try {
+      call_(body_, task);
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+    if (thread == 0 && progress_) {
+      std::atomic_ref<int32_t> word(*progress_);
+      word.store(int32_t(uint32_t(word.load(std::memory_order_relaxed)) + 1),
+                 std::memory_order_relaxed);
     }
   }
-  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+  return finished;
+}
+
+void Pool::work(int thread) {
+  const int size = threads() / nodes_, first = thread / size * size;
+  for (int distance = 0; distance < threads(); ++distance) {
+    if (distance == size && reach_.load(std::memory_order_relaxed) == Reach::kOwnNode) break;
+    const int owner =
+        distance < size ? first + (thread + distance) % size : (first + distance) % threads();
+    // Reported share by share, so the job can end while this thread looks at empty ones.
+    if (const int finished = drain(owner, thread)) {
+      unfinished_.fetch_sub(finished, std::memory_order_release);
+    }
+  }
 }
 
 void Pool::serve(int thread) {

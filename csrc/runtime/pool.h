@@ -29,22 +29,27 @@ bool spin_until(Ready ready, std::chrono::nanoseconds limit = std::chrono::nanos
   }
 }
 
+enum class Reach { kOwnNode, kAnyNode };
+
 class Pool {
  public:
   // One thread for each of `cpus`. The first is whichever thread calls `run`.
-  explicit Pool(std::vector<int> cpus);
+  // They form `nodes` equal runs, one for each NUMA node.
+  Pool(std::vector<int> cpus, int nodes);
   ~Pool();
 
   int threads() const { return int(cpus_.size()); }
+  int nodes() const { return nodes_; }
   int leader_cpu() const { return cpus_[0]; }
 
   // Calls body(task) for each task in [0, tasks), and rethrows the first exception. Each thread
-  // starts on a contiguous share. The job ends with its last task, so it never waits for a thread
-  // that has not arrived. One caller at a time.
+  // starts on a contiguous share, so node n starts on the n-th part of the tasks. A thread then
+  // helps its own node, and then others unless `reach` forbids it. The job ends with its last task,
+  // so it never waits for a thread that has not arrived. One caller at a time.
   template <class Body>
-  void run(int tasks, const Body& body) {
+  void run(int tasks, const Body& body, Reach reach = Reach::kAnyNode) {
     if (tasks == 1) return body(0);
-    dispatch(tasks, &body,
+    dispatch(tasks, reach, &body,
              [](const void* erased, int task) { (*static_cast<const Body*>(erased))(task); });
   }
 
@@ -57,13 +62,15 @@ class Pool {
     std::atomic<uint64_t> range{0};
   };
 
-  void dispatch(int tasks, const void* body, void (*call)(const void*, int));
+  void dispatch(int tasks, Reach reach, const void* body, void (*call)(const void*, int));
   int claim(int owner, bool from_front);
+  int drain(int owner, int thread);
   void work(int thread);
   void serve(int thread);
   void stop();
 
   const std::vector<int> cpus_;
+  const int nodes_;
   std::unique_ptr<Share[]> shares_;
   std::vector<std::thread> workers_;
   int32_t* progress_ = nullptr;
@@ -76,6 +83,7 @@ class Pool {
 
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<uint32_t> epoch_{0};
+  std::atomic<Reach> reach_{Reach::kAnyNode};
   std::atomic<bool> stopping_{false};
 };
 

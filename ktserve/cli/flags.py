@@ -34,6 +34,8 @@ def parse_settings(arguments: list[str]) -> Settings:
     add("--max_new_tokens", type=int, metavar="N", help="the limit for requests that set none")
     add("--gpu_memory_gb", type=float, metavar="GB", help="the most VRAM to use on each card")
     add("--gpu_experts", type=int, metavar="N", help="experts cached in VRAM, for each layer")
+    add("--kt_method", "--kt-method", metavar="NAME", help="AMXINT4 or AMXINT8 quantises experts")
+    add("--kt_threadpool_count", "--kt-threadpool-count", type=int, metavar="N", help="NUMA pools")
     add("--use_cuda_graph", action=argparse.BooleanOptionalAction, help="replay decode steps (on)")
     add("--log_level", choices=["debug", "info", "warning", "error"])
     return Settings(**vars(parser.parse_args(arguments)))

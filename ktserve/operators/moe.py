@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
 from ktserve.kernels.runtime import Runtime
 from ktserve.operators.base import KernelOperator, as_rows
+from ktserve.settings import EXPERT_BACKENDS
 from ktserve.weights.tensors import StoredExpert, StoredTensor
 
 
@@ -38,10 +40,22 @@ class Experts(KernelOperator):
 
     replayable = True
 
+    def __init__(self, *args: Any, backend: str = "llamafile", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.use_backend(backend)
+
+    def use_backend(self, backend: str) -> None:
+        """Most names only choose a kernel elsewhere. A few ask for the weights to be quantised."""
+        name = str(backend).upper()
+        self.require(name in EXPERT_BACKENDS, f"a backend among {', '.join(EXPERT_BACKENDS)}")
+        if bits := EXPERT_BACKENDS[name]:
+            stored = self.gguf_loader.experts(self.key)
+            self.stored_experts = [StoredExpert(*(t.quantised(bits) for t in e)) for e in stored]
+
     def inspect(self) -> None:
         self.require_attributes("gate_up_proj", "down_proj")
         self.require(self.config.hidden_act == "silu", "the silu activation")
-        self.stored_experts: list[StoredExpert] = self.gguf_loader.experts(self.key)
+        self.stored_experts = self.gguf_loader.experts(self.key)
 
     @property
     def step_device(self) -> str:

@@ -11,11 +11,13 @@ from torch import nn
 
 from ktserve.errors import StartupError, one_line
 from ktserve.kernels.cpu.extension import native
+from ktserve.logs import log
+from ktserve.operators import Experts
 from ktserve.operators.attention import check_rotary
 from ktserve.rules.families import Family, family_of
 from ktserve.rules.reader import read_rules
 from ktserve.rules.rewrite import Placement, rewrite
-from ktserve.settings import Settings
+from ktserve.settings import EXPERT_BACKENDS, Settings
 from ktserve.weights.checkpoint import Checkpoint, open_weights
 
 
@@ -33,7 +35,20 @@ def draw_blueprint(settings: Settings, folder: Path, gpu_count: int) -> Blueprin
     checkpoint = _open_checkpoint(settings, folder, family, config, model)
     check_rotary(model.get_submodule("model.rotary_emb"))
     placements = rewrite(model, rules, checkpoint, config, gpu_count)
+    _choose_expert_backend(settings, placements)
     return Blueprint(config, checkpoint, model, placements)
+
+
+def _choose_expert_backend(settings: Settings, placements: list[Placement]) -> None:
+    layers = [p.module for p in placements if isinstance(p.module, Experts)]
+    for layer in layers if settings.kt_method else []:
+        layer.use_backend(settings.kt_method or "")
+    tensors = [tensor for layer in layers for tensor in layer.stored_experts[0]]
+    changes = {f"{t.original.format_name} to {t.format_name}" for t in tensors if t.original}
+    if changes:
+        log.warning("As asked, experts are quantised from %s, which is lossy", ", ".join(changes))
+    elif EXPERT_BACKENDS.get((settings.kt_method or "").upper()):
+        log.info("The experts are quantised already, and run as they are")
 
 
 def build_empty_model(config_file: Path) -> tuple[Family, Any, nn.Module]:
@@ -63,7 +78,8 @@ def _open_checkpoint(
     settings: Settings, folder: Path, family: Family, config: Any, model: nn.Module
 ) -> Checkpoint:
     path = Path(settings.gguf_path).expanduser() if settings.gguf_path else folder
-    files = open_weights(path, prefer_gguf=settings.gguf_path is not None)
+    quantisation = getattr(config, "quantization_config", None) or {}
+    files = open_weights(path, settings.gguf_path is not None, quantisation)
     if files.gguf_architecture not in (None, family.gguf_architecture):
         raise StartupError(
             f"{path} holds a {files.gguf_architecture} model but {folder} describes a "

@@ -1,5 +1,6 @@
 """Carries out a plan: allocates each device's memory and reads the weights into it."""
 
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -71,7 +72,14 @@ def load_model(plan: Plan, progress: Progress) -> LoadedModel:
 
 def _make_runtime(plan: Plan) -> Runtime:
     host = plan.budgets["cpu"]
-    cpu = CpuKernels(plan.machine.level, plan.pool_cpus, host.matrices, plan.map_experts)
+    cpus, nodes = plan.threads
+    cpu = CpuKernels(plan.machine.level, cpus, host.matrices, plan.map_experts, nodes)
+    if nodes > 1:
+        # This thread leads the pool, as the first of the first node.
+        node_of = plan.machine.node_of
+        os.sched_setaffinity(
+            0, {c for c in os.sched_getaffinity(0) if node_of[c] == node_of[cpus[0]]}
+        )
     gpus = {name: _open_gpu(name, plan, cpu) for name in plan.budgets if name != "cpu"}
     rotary = plan.blueprint.model.model.rotary_emb
     angles = rotary_angles(rotary, plan.blueprint.config, plan.context_tokens)

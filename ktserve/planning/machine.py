@@ -2,8 +2,9 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -22,6 +23,11 @@ class Gpu:
     free_bytes: int
 
 
+class Threads(NamedTuple):
+    cpus: list[int]  # For each thread of the pool, the CPU to pin it to, or -1.
+    nodes: int
+
+
 @dataclass(frozen=True)
 class Machine:
     level: str
@@ -29,9 +35,10 @@ class Machine:
     cpu_quota: float
     free_ram: int
     gpus: list[Gpu]
+    node_of: dict[int, int] = field(default_factory=dict)  # By CPU; 0 where unknown.
 
-    def pool_cpus(self, wanted: int | None) -> list[int]:
-        """One entry for each thread of the pool: the CPU to pin it to, or -1."""
+    def threads(self, wanted: int | None, pools: int | None = None) -> Threads:
+        # Every core comes before any core's second thread.
         cpus = [core[n] for n in range(8) for core in self.cores if n < len(core)]
         most = max(1, int(min(len(cpus), self.cpu_quota)))
         if wanted is None:
@@ -40,14 +47,29 @@ class Machine:
         elif wanted > most:
             log.warning("%d threads were asked for, but only %d can run: using those", wanted, most)
             wanted = most
+        ids = sorted({self.node_of.get(cpu, 0) for cpu in cpus})
+        nodes = [[cpu for cpu in cpus if self.node_of.get(cpu, 0) == node] for node in ids]
+        count = min(pools or len(nodes), len(nodes), wanted)
+        if pools and pools > count:
+            log.warning(
+                "%d NUMA pools were asked for, but only %d can run: using those", pools, count
+            )
+        if count > 1:
+            each = min(wanted // count, *map(len, nodes[:count]))
+            if each * count < wanted:
+                log.info("Using %d threads, so that every NUMA node has as many", each * count)
+            return Threads([cpu for node in nodes[:count] for cpu in node[:each]], count)
         # A small pool is left free to move, or two servers on one machine would share its cores.
-        if 2 * wanted <= len(self.cores):
-            return [-1] * wanted
-        return cpus[:wanted]
+        return Threads([-1] * wanted if 2 * wanted <= len(self.cores) else cpus[:wanted], 1)
 
 
 def probe() -> Machine:
-    return Machine(choose_level(), _cores(), _cpu_quota(), _free_ram(), _gpus())
+    return Machine(choose_level(), _cores(), _cpu_quota(), _free_ram(), _gpus(), _nodes())
+
+
+def _nodes() -> dict[int, int]:
+    links = _TOPOLOGY.glob("cpu[0-9]*/node[0-9]*")
+    return {int(link.parent.name[3:]): int(link.name[4:]) for link in links}
 
 
 def _words(file: Path) -> list[str]:

@@ -12,7 +12,7 @@ from ktserve.logs import gigabytes, log
 from ktserve.operators import Experts, GroupedQueryAttention
 from ktserve.operators.base import KernelOperator
 from ktserve.planning.blueprint import Blueprint
-from ktserve.planning.machine import Machine
+from ktserve.planning.machine import Machine, Threads
 from ktserve.rules.rewrite import Placement
 from ktserve.settings import PAGE_TOKENS, Settings
 from ktserve.weights.checkpoint import Checkpoint
@@ -49,7 +49,7 @@ class Plan:
     machine: Machine
     blueprint: Blueprint
     budgets: dict[str, Budget]
-    pool_cpus: list[int]
+    threads: Threads
     map_experts: bool
     kv_pages: int
     context_tokens: int
@@ -75,7 +75,7 @@ def make_plan(settings: Settings, machine: Machine, blueprint: Blueprint) -> Pla
     if not machine.gpus:
         log.info("No GPU: everything runs on the CPU")
     host = budgets["cpu"]
-    map_experts = host.spare < 0 < experts_in_ram
+    map_experts = host.spare < 0 < experts_in_ram and _can_map_experts(blueprint)
     if map_experts:
         log.warning(
             "The weights (%s) do not fit in RAM (%s free): experts stay mapped from their files "
@@ -98,8 +98,15 @@ def make_plan(settings: Settings, machine: Machine, blueprint: Blueprint) -> Pla
             spare = budget.spare - kv_pages * PAGE_TOKENS * budget.kv_per_token
             _grow_expert_memory(settings, budget, spare)
     context = min(positions, kv_pages * PAGE_TOKENS)
-    cpus = machine.pool_cpus(settings.cpu_infer)
-    return Plan(settings, machine, blueprint, budgets, cpus, map_experts, kv_pages, context, chunk)
+    threads = machine.threads(settings.cpu_infer, settings.kt_threadpool_count)
+    return Plan(
+        settings, machine, blueprint, budgets, threads, map_experts, kv_pages, context, chunk
+    )
+
+
+def _can_map_experts(blueprint: Blueprint) -> bool:
+    layers = [p.module for p in blueprint.placements if isinstance(p.module, Experts)]
+    return all(tensor.is_usable_in_place for layer in layers for tensor in layer.stored_experts[0])
 
 
 def _count_weights(
@@ -200,7 +207,9 @@ def _grow_expert_memory(settings: Settings, budget: Budget, spare: int) -> None:
 
 
 def log_plan(plan: Plan) -> None:
-    log.info("CPU: %d threads, %s kernels", len(plan.pool_cpus), plan.machine.level)
+    cpus, nodes = plan.threads
+    spread = f" on {nodes} NUMA nodes" if nodes > 1 else ""
+    log.info("CPU: %d threads%s, %s kernels", len(cpus), spread, plan.machine.level)
     if plan.machine.level in ("portable", "emulated_amx"):
         log.warning("The %s kernels are several times slower than AVX2", plan.machine.level)
     for device, budget in plan.budgets.items():

@@ -1,14 +1,17 @@
 """A model's weight files, matched against the parameters that its config calls for."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ktserve.errors import StartupError
 from ktserve.weights import names
+from ktserve.weights.formats import OWN_FORMATS
 from ktserve.weights.gguf_files import find_gguf_shards, read_gguf
+from ktserve.weights.quantised import join_quantised
 from ktserve.weights.safetensors_files import find_safetensors, read_safetensors
 from ktserve.weights.tensors import StoredExpert, StoredTensor
 
@@ -22,14 +25,14 @@ class WeightFiles:
     gguf_architecture: str | None
 
 
-def open_weights(path: Path, prefer_gguf: bool) -> WeightFiles:
+def open_weights(path: Path, prefer_gguf: bool, quantisation: Mapping[str, Any]) -> WeightFiles:
     if not path.exists():
         raise StartupError(f"{path} does not exist; --gguf_path takes a weight file or its folder")
     if prefer_gguf and (shards := find_gguf_shards(path)):
         architecture, tensors = read_gguf(shards)
         return WeightFiles(path, tensors, architecture)
     if files := find_safetensors(path):
-        return WeightFiles(path, read_safetensors(files), None)
+        return WeightFiles(path, join_quantised(read_safetensors(files), quantisation), None)
     kinds = ".gguf or .safetensors" if prefer_gguf else ".safetensors"
     raise StartupError(f"{path} has no {kinds} file; give the weights with --gguf_path")
 
@@ -55,9 +58,10 @@ class Checkpoint:
         self._experts: dict[str, list[StoredExpert]] = {}
         for tensor in files.tensors.values():
             if tensor.format_name not in formats:
+                usual = [name for name in formats if name not in OWN_FORMATS]
                 raise StartupError(
                     f"{tensor.name} in {tensor.file} is {tensor.format_name}, which has no "
-                    f"kernels; use a file made of {', '.join(formats)}"
+                    f"kernels; use a file made of {', '.join(usual)}"
                 )
         for name, shape in shapes.items():
             candidates = names.file_names(name, self._is_gguf)

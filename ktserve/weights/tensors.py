@@ -3,13 +3,14 @@
 import ctypes
 import math
 import mmap
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-import gguf
 import numpy as np
 
+from ktserve.weights.decoding import decode
 from ktserve.weights.formats import FORMATS, BlockFormat
 
 _libc = ctypes.CDLL(None)
@@ -26,6 +27,11 @@ class StoredTensor:
     mapped: np.ndarray
     # Where each row is in the file, if the file's order is not the model's.
     row_order: np.ndarray | None = None
+    # Makes the blocks of some rows, if `mapped` holds only their codes; and the first of our rows.
+    repack: Callable[[slice], np.ndarray] | None = None
+    first_row: int = 0
+    # What to quantise while loading, if `format_name` is what the user asked for instead of it.
+    original: "StoredTensor | None" = None
 
     @property
     def format(self) -> BlockFormat:
@@ -39,16 +45,35 @@ class StoredTensor:
     def columns(self) -> int:
         return self.shape[-1]
 
+    @property
+    def is_usable_in_place(self) -> bool:
+        return self.repack is None and self.original is None and self.row_order is None
+
     def blocks(self) -> np.ndarray:
+        assert self.original is None
+        if self.repack:
+            return self.repack(slice(self.first_row, self.first_row + self.rows))
         return self.mapped if self.row_order is None else self.mapped[self.row_order]
 
     def to_floats(self) -> np.ndarray:
-        values = gguf.dequantize(self.blocks(), gguf.GGMLQuantizationType[self.format_name])
-        return np.array(values, dtype=np.float32).reshape(self.shape)
+        return decode(self.blocks(), self.format_name).reshape(self.shape)
 
     def row_slice(self, first: int, count: int) -> "StoredTensor":
         assert self.row_order is None
-        return replace(self, shape=(count, self.columns), mapped=self.mapped[first : first + count])
+        # Transposed codes cannot be cut by rows, and are only ever cut for their size.
+        share = len(self.mapped) / self.rows
+        mapped = self.mapped[round(first * share) : round((first + count) * share)]
+        shape, first_row = (count, self.columns), self.first_row + first
+        return replace(self, shape=shape, mapped=mapped, first_row=first_row)
+
+    def quantised(self, bits: int) -> "StoredTensor":
+        """Described as it will be after loading. A tensor that is as small already is kept."""
+        if self.format_name not in ("F32", "F16", "BF16", "FP8_128"):
+            return self
+        choices = {4: ("INT4_256", "INT4_32S"), 8: ("INT8_128", "Q8_0")}[bits]
+        fitting = (name for name in choices if self.columns % FORMATS[name].columns == 0)
+        name = next(fitting, None)
+        return replace(self, format_name=name, original=self) if name else self
 
     def unmap_pages(self) -> None:
         """Stops the file's pages counting as ours once they are copied. They can be read again."""

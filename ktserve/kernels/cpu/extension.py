@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from ktserve.errors import StartupError, one_line
+from ktserve.weights.codebooks import packed_levels
 
 try:
     native: Any = importlib.import_module("ktserve.kernels.cpu._native")
@@ -12,6 +13,8 @@ except ImportError as error:
     raise StartupError(
         f"the CPU kernels are not built ({one_line(error)}); run `pip install .` in the checkout"
     ) from error
+
+native.set_codebooks(packed_levels())
 
 
 def choose_level() -> str:

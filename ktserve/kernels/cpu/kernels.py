@@ -1,9 +1,11 @@
 """The native kernels on tensors. The extension takes bare addresses, so the checks are here."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 
 from ktserve.kernels.batch import Batch
@@ -12,6 +14,8 @@ from ktserve.kernels.cpu.memory import huge_pages
 from ktserve.kernels.interface import AttentionLayer, Norm
 from ktserve.kernels.matrices import Arena, ExpertSet, ExpertShape, Matrix, MatrixShape
 from ktserve.weights.tensors import StoredExpert, StoredTensor
+
+_REPACKED_AT_ONCE = 8
 
 
 def address(tensor: torch.Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> int:
@@ -28,30 +32,60 @@ def address(tensor: torch.Tensor | None, *shape: int, dtype: torch.dtype = torch
 
 
 class CpuKernels:
-    """`cpus` has one entry a thread: the CPU to pin it to, or -1."""
+    """`cpus` has one entry a thread: the CPU to pin it to, or -1. Nodes take equal runs."""
 
     device = torch.device("cpu")
 
     def __init__(
-        self, level: str, cpus: Sequence[int], weight_bytes: int, map_experts: bool = False
+        self,
+        level: str,
+        cpus: Sequence[int],
+        weight_bytes: int,
+        map_experts: bool = False,
+        nodes: int = 1,
     ) -> None:
-        self.context = native.Context(level, list(cpus))
+        self.context = native.Context(level, list(cpus), nodes)
         self.leader_cpu = cpus[0]
-        self.arena = Arena(huge_pages(weight_bytes))
+        # A matrix is split between nodes, in parts that can be smaller than a huge page.
+        self.arena = Arena(huge_pages(weight_bytes, wanted=nodes == 1))
         self._map_experts = map_experts
         self._matrices: dict[StoredTensor, Matrix] = {}
         self._recording: list[tuple[Any, tuple[object, ...]]] | None = None
 
-    def interleave(self, tensor: StoredTensor, strips: torch.Tensor) -> None:
-        shape, blocks = MatrixShape.of(tensor), tensor.blocks()
+    def interleave(
+        self, tensor: StoredTensor, strips: torch.Tensor, blocks: np.ndarray | None = None
+    ) -> None:
+        """`blocks` are the tensor's, if someone has made them already."""
+        shape, stored = MatrixShape.of(tensor), tensor.original or tensor
+        blocks = stored.blocks() if blocks is None else blocks
         assert blocks.flags.c_contiguous and len(strips) >= shape.bytes
-        source = shape.at(blocks.ctypes.data, interleaved=False)
-        self.context.run(native.interleave(source, address(strips, dtype=torch.uint8)))
+        source = MatrixShape.of(stored).at(blocks.ctypes.data, interleaved=False)
+        to = address(strips, dtype=torch.uint8)
+        if tensor.original:
+            self.context.run(native.quantise(source, shape.at(to), to))
+        else:
+            self.context.run(native.interleave(source, to))
         tensor.unmap_pages()
 
-    def interleave_expert(self, expert: StoredExpert, to: torch.Tensor) -> None:
-        for tensor, offset in zip(expert, ExpertShape.of(expert).offsets, strict=True):
-            self.interleave(tensor, to[offset:])
+    def interleave_experts(
+        self, experts: list[StoredExpert], targets: Iterable[torch.Tensor]
+    ) -> Iterator[torch.Tensor]:
+        """Fills a target with each expert, and yields it."""
+
+        def blocks_of(expert: StoredExpert) -> list[np.ndarray]:
+            return [(tensor.original or tensor).blocks() for tensor in expert]
+
+        offsets, targets = ExpertShape.of(experts[0]).offsets, iter(targets)
+        repacked = any((tensor.original or tensor).repack for tensor in experts[0])
+        # Repacking is NumPy's work, done for a few experts at a time to bound its memory.
+        with ThreadPoolExecutor(_REPACKED_AT_ONCE) as threads:
+            for first in range(0, len(experts), _REPACKED_AT_ONCE):
+                some = experts[first : first + _REPACKED_AT_ONCE]
+                made = list((threads.map if repacked else map)(blocks_of, some))
+                for expert, three, to in zip(some, made, targets, strict=False):
+                    for tensor, blocks, offset in zip(expert, three, offsets, strict=True):
+                        self.interleave(tensor, to[offset:], blocks)
+                    yield to
 
     def load_matrix(self, tensor: StoredTensor) -> Matrix:
         if tensor not in self._matrices:
@@ -63,10 +97,11 @@ class CpuKernels:
     def load_experts(self, experts: list[StoredExpert]) -> ExpertSet:
         shape = ExpertShape.of(experts[0])
         if self._map_experts:
+            assert all(tensor.is_usable_in_place for tensor in experts[0])
             return ExpertSet(shape, experts, None)
         data = self.arena.take(len(experts) * shape.bytes).view(len(experts), -1)
-        for expert, row in zip(experts, data, strict=True):
-            self.interleave_expert(expert, row)
+        for _ in self.interleave_experts(experts, data):
+            pass
         return ExpertSet(shape, experts, data)
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

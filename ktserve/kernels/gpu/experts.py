@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ktserve.kernels.gpu.codebooks import codebooks_on
 from ktserve.kernels.gpu.formats import strip_at
 from ktserve.kernels.gpu.products import (
     TILE_ROWS,
@@ -33,6 +34,7 @@ def _address_of_pick(ids: tl.tensor, addresses: tl.tensor, pick: tl.tensor) -> t
 
 @triton.jit
 def _activate_picks(
+    codebooks: tl.tensor,
     ids: tl.tensor,
     addresses: tl.tensor,
     x: tl.tensor,
@@ -49,16 +51,17 @@ def _activate_picks(
     address = _address_of_pick(ids, addresses, pick)
     if address != 0:
         x += pick // TOP_K * HIDDEN
-        gate_words = strip_at(address, strip, HIDDEN, GATE_FORMAT)
-        up_words = strip_at(address + UP_OFFSET, strip, HIDDEN, UP_FORMAT)
-        gate = strip_product(gate_words, x, HIDDEN, GATE_FORMAT, WARPS)
-        up = strip_product(up_words, x, HIDDEN, UP_FORMAT, WARPS)
+        gate_strips = strip_at(address, codebooks, strip, HIDDEN, GATE_FORMAT)
+        up_strips = strip_at(address + UP_OFFSET, codebooks, strip, HIDDEN, UP_FORMAT)
+        gate = strip_product(gate_strips, x, HIDDEN, GATE_FORMAT, WARPS)
+        up = strip_product(up_strips, x, HIDDEN, UP_FORMAT, WARPS)
         rows = strip * 16 + tl.arange(0, 16)
         tl.store(inner + pick * INNER + rows, silu(gate) * up, rows < INNER)
 
 
 @triton.jit
 def _project_picks(
+    codebooks: tl.tensor,
     ids: tl.tensor,
     addresses: tl.tensor,
     inner: tl.tensor,
@@ -74,9 +77,9 @@ def _project_picks(
     address = _address_of_pick(ids, addresses, pick)
     sums = tl.zeros((16,), tl.float32)
     if address != 0:
-        words = strip_at(address + DOWN_OFFSET, strip, INNER, FORMAT)
+        strips = strip_at(address + DOWN_OFFSET, codebooks, strip, INNER, FORMAT)
         sums = tl.load(weights + pick) * strip_product(
-            words, inner + pick * INNER, INNER, FORMAT, WARPS
+            strips, inner + pick * INNER, INNER, FORMAT, WARPS
         )
     rows = strip * 16 + tl.arange(0, 16)
     tl.store(out + pick * HIDDEN + rows, sums, rows < HIDDEN)
@@ -121,12 +124,14 @@ def run_picks(
     inner, out = x.new_empty(tokens * top_k, width), x.new_empty(tokens, top_k, hidden)
     warps = strip_warps(shape.gate)
     _activate_picks[triton.cdiv(width, STRIP_ROWS), tokens * top_k](
+        codebooks_on(x.device),
         *(ids, addresses, x, inner, hidden, width, top_k, shape.offsets[1]),
         *(shape.gate.format.name, shape.up.format.name, warps),
         num_warps=warps,
     )
     warps = strip_warps(shape.down)
     _project_picks[triton.cdiv(hidden, STRIP_ROWS), tokens * top_k](
+        codebooks_on(x.device),
         *(ids, addresses, inner, weights, out, hidden, width, shape.offsets[2]),
         *(shape.down.format.name, warps),
         num_warps=warps,
@@ -144,6 +149,7 @@ def _read_tile(tiles: tl.tensor, first_tile: tl.tensor, TOKENS: tl.constexpr) ->
 
 @triton.jit(do_not_specialize=["first_tile"])
 def _activate_tiles(
+    codebooks: tl.tensor,
     tiles: tl.tensor,
     first_tile: tl.tensor,
     order: tl.tensor,
@@ -160,16 +166,17 @@ def _activate_tiles(
 ) -> None:
     address, places, real = _read_tile(tiles, first_tile, TOKENS)
     tokens, first = tl.load(order + places) // TOP_K, tl.program_id(0) * ROWS
-    words = strip_at(address, first // 16, HIDDEN, GATE_FORMAT)
-    gate = silu(tile_product(words, INNER - first, x, tokens, HIDDEN, GATE_FORMAT, ROWS))
-    words = strip_at(address + UP_OFFSET, first // 16, HIDDEN, UP_FORMAT)
-    up = tile_product(words, INNER - first, x, tokens, HIDDEN, UP_FORMAT, ROWS)
+    strips = strip_at(address, codebooks, first // 16, HIDDEN, GATE_FORMAT)
+    gate = silu(tile_product(strips, INNER - first, x, tokens, HIDDEN, GATE_FORMAT, ROWS))
+    strips = strip_at(address + UP_OFFSET, codebooks, first // 16, HIDDEN, UP_FORMAT)
+    up = tile_product(strips, INNER - first, x, tokens, HIDDEN, UP_FORMAT, ROWS)
     row = first + tl.arange(0, ROWS)[:, None]
     tl.store(inner + places[None, :] * INNER + row, gate * up, real[None, :] & (row < INNER))
 
 
 @triton.jit(do_not_specialize=["first_tile"])
 def _project_tiles(
+    codebooks: tl.tensor,
     tiles: tl.tensor,
     first_tile: tl.tensor,
     order: tl.tensor,
@@ -186,8 +193,8 @@ def _project_tiles(
 ) -> None:
     address, places, real = _read_tile(tiles, first_tile, TOKENS)
     first = tl.program_id(0) * ROWS
-    words = strip_at(address + DOWN_OFFSET, first // 16, INNER, FORMAT)
-    sums = tile_product(words, HIDDEN - first, inner, places, INNER, FORMAT, ROWS)
+    strips = strip_at(address + DOWN_OFFSET, codebooks, first // 16, INNER, FORMAT)
+    sums = tile_product(strips, HIDDEN - first, inner, places, INNER, FORMAT, ROWS)
     picks, row = tl.load(order + places)[None, :], first + tl.arange(0, ROWS)[:, None]
     # Keeping each pick's term apart would take top_k times the memory of the output.
     tl.atomic_add(
@@ -239,11 +246,13 @@ class SortedPicks:
             return
         shape, hidden, width = self._shape, self._shape.down.rows, self._shape.gate.rows
         _activate_tiles[triton.cdiv(width, TILE_ROWS), end - first](
+            codebooks_on(self.out.device),
             *(self._tiles, first, self._order, self._x, self._inner, hidden, width, self._top_k),
             *(shape.offsets[1], shape.gate.format.name, shape.up.format.name, TILE_ROWS),
             **self._options,
         )
         _project_tiles[triton.cdiv(hidden, TILE_ROWS), end - first](
+            codebooks_on(self.out.device),
             *(self._tiles, first, self._order, self._inner, self._weights, self.out),
             *(hidden, width, self._top_k, shape.offsets[2], shape.down.format.name, TILE_ROWS),
             **self._options,

@@ -1,5 +1,6 @@
 """One GPU: its memory, its graphs, and the Triton kernels behind the operators' interface."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -81,10 +82,9 @@ class GpuKernels:
     def load_experts(self, experts: list[StoredExpert]) -> ExpertSet:
         shape = ExpertShape.of(experts[0])
         data = self._arena.take(len(experts) * shape.bytes).view(len(experts), -1)
-        staged = huge_pages(shape.bytes)
-        for expert, row in zip(experts, data, strict=True):
-            self._cpu.interleave_expert(expert, staged)
-            row.copy_(staged)
+        staged = self._cpu.interleave_experts(experts, itertools.repeat(huge_pages(shape.bytes)))
+        for row, expert in zip(data, staged, strict=True):
+            row.copy_(expert)
         loaded = ExpertSet(shape, experts, data)
         self._addresses[loaded] = torch.tensor([row.data_ptr() for row in data], device=self.device)
         return loaded

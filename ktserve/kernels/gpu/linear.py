@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ktserve.kernels.gpu.codebooks import codebooks_on
 from ktserve.kernels.gpu.formats import strip_at, weight_tile
 from ktserve.kernels.gpu.products import (
     TILE_ROWS,
@@ -24,6 +25,7 @@ _MOST_STRIP_TOKENS = 8
 @triton.jit
 def _write_strip(
     matrix: tl.tensor,
+    codebooks: tl.tensor,
     strip: tl.tensor,
     x: tl.tensor,
     bias: tl.tensor,
@@ -34,7 +36,9 @@ def _write_strip(
     FORMAT: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    sums = strip_product(strip_at(matrix, strip, COLUMNS, FORMAT), x, COLUMNS, FORMAT, WARPS)
+    sums = strip_product(
+        strip_at(matrix, codebooks, strip, COLUMNS, FORMAT), x, COLUMNS, FORMAT, WARPS
+    )
     rows = strip * 16 + tl.arange(0, 16)
     if bias is not None:
         sums += tl.load(bias + FIRST + rows, rows < ROWS)
@@ -46,6 +50,7 @@ def _linear_by_strips(
     a: tl.tensor,
     b: tl.tensor,
     c: tl.tensor,
+    codebooks: tl.tensor,
     x: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -65,18 +70,33 @@ def _linear_by_strips(
     x += token * COLUMNS
     out += token * (A_ROWS + B_ROWS + C_ROWS)
     if strip < B_STRIP:
-        _write_strip(a, strip, x, bias, out, 0, A_ROWS, COLUMNS, A_FORMAT, WARPS)
+        _write_strip(a, codebooks, strip, x, bias, out, 0, A_ROWS, COLUMNS, A_FORMAT, WARPS)
     elif B_ROWS > 0:
         if strip < C_STRIP:
-            _write_strip(b, strip - B_STRIP, x, bias, out, A_ROWS, B_ROWS, COLUMNS, B_FORMAT, WARPS)
+            _write_strip(
+                b,
+                codebooks,
+                strip - B_STRIP,
+                x,
+                bias,
+                out,
+                A_ROWS,
+                B_ROWS,
+                COLUMNS,
+                B_FORMAT,
+                WARPS,
+            )
         elif C_ROWS > 0:
             FIRST: tl.constexpr = A_ROWS + B_ROWS
-            _write_strip(c, strip - C_STRIP, x, bias, out, FIRST, C_ROWS, COLUMNS, C_FORMAT, WARPS)
+            _write_strip(
+                c, codebooks, strip - C_STRIP, x, bias, out, FIRST, C_ROWS, COLUMNS, C_FORMAT, WARPS
+            )
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _linear_by_tiles(
     matrix: tl.tensor,
+    codebooks: tl.tensor,
     x: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -90,9 +110,9 @@ def _linear_by_tiles(
 ) -> None:
     first = tl.program_id(0) * ROWS
     token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
-    words = strip_at(matrix, first // 16, columns, FORMAT)
+    strips = strip_at(matrix, codebooks, first // 16, columns, FORMAT)
     sums = tile_product(
-        words, rows - first, x, tl.minimum(token, tokens - 1), columns, FORMAT, ROWS
+        strips, rows - first, x, tl.minimum(token, tokens - 1), columns, FORMAT, ROWS
     )
     row = first + tl.arange(0, ROWS)[:, None]
     if bias is not None:
@@ -104,6 +124,7 @@ def _linear_by_tiles(
 @triton.jit
 def _embed(
     table: tl.tensor,
+    codebooks: tl.tensor,
     ids: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
@@ -113,15 +134,15 @@ def _embed(
 ) -> None:
     token, first = tl.program_id(0), tl.program_id(1) * WIDTH
     row = tl.load(ids + token)
-    words = strip_at(table, row // 16, COLUMNS, FORMAT)
+    strips = strip_at(table, codebooks, row // 16, COLUMNS, FORMAT)
     rows = tl.zeros((1,), tl.int32), row % 16 + tl.arange(0, 1)
-    values = weight_tile(words, rows, COLUMNS, first, FORMAT, WIDTH, tl.float32)
+    values = weight_tile(strips, rows, COLUMNS, first, FORMAT, WIDTH, tl.float32)
     column = first + tl.arange(0, WIDTH)[None, :]
     tl.store(out + token.to(tl.int64) * COLUMNS + column, values * scale, column < COLUMNS)
 
 
 def linear(matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
-    tokens, columns = x.shape
+    (tokens, columns), codebooks = x.shape, codebooks_on(x.device)
     out = x.new_empty(tokens, sum(matrix.shape.rows for matrix in matrices))
     if tokens <= _MOST_STRIP_TOKENS and len(matrices) <= 3:
         three = [*matrices, matrices[0], matrices[0]][:3]
@@ -130,7 +151,7 @@ def linear(matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tenso
         warps = strip_warps(matrices[0].shape)
         _linear_by_strips[tokens, strips](
             *(matrix.data for matrix in three),
-            *(x, bias, out, columns, *rows),
+            *(codebooks, x, bias, out, columns, *rows),
             *(matrix.shape.format.name for matrix in three),
             warps,
             num_warps=warps,
@@ -143,7 +164,8 @@ def linear(matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tenso
         options = tile_options(tokens, dtype)
         grid = (triton.cdiv(shape.rows, TILE_ROWS), triton.cdiv(tokens, options["TOKENS"]))
         _linear_by_tiles[grid](
-            *(matrix.data, inputs[dtype], None if bias is None else bias[first:], out[:, first:]),
+            *(matrix.data, codebooks, inputs[dtype]),
+            *(None if bias is None else bias[first:], out[:, first:]),
             *(tokens, shape.rows, columns, out.shape[1], shape.format.name, TILE_ROWS),
             **options,
         )
@@ -155,5 +177,14 @@ def embed(table: Matrix, ids: torch.Tensor, scale: float) -> torch.Tensor:
     columns, width = table.shape.columns, 512
     out = torch.empty(len(ids), columns, dtype=torch.float32, device=ids.device)
     grid = (len(ids), triton.cdiv(columns, width))
-    _embed[grid](table.data, ids, out, float(scale), columns, table.shape.format.name, width)
+    _embed[grid](
+        table.data,
+        codebooks_on(ids.device),
+        ids,
+        out,
+        float(scale),
+        columns,
+        table.shape.format.name,
+        width,
+    )
     return out

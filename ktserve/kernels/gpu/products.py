@@ -4,7 +4,15 @@ import torch
 import triton
 import triton.language as tl
 
-from ktserve.kernels.gpu.formats import group_columns, is_float, unpack, unpack_pair, weight_tile
+from ktserve.kernels.gpu.fields import as_float
+from ktserve.kernels.gpu.formats import (
+    fp8_value,
+    group_columns,
+    is_float,
+    unpack,
+    unpack_pair,
+    weight_tile,
+)
 from ktserve.kernels.matrices import MatrixShape
 
 # A tile product covers this many rows of a matrix.
@@ -33,18 +41,12 @@ def tile_options(tokens: float, dtype: torch.dtype) -> dict[str, int]:
 def _load_pair(x: tl.tensor, pair: tl.tensor) -> tl.tuple:
     both = tl.load(x.to(tl.pointer_type(tl.int64)) + pair)
     low, high = both.to(tl.int32), (both >> 32).to(tl.int32)
-    return low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _tiny(bits: tl.tensor) -> tl.tensor:
-    """An integer under 2^24, read as a float, is that integer times 2^-149."""
-    return bits.to(tl.float32, bitcast=True)
+    return as_float(low), as_float(high)
 
 
 @triton.jit
 def strip_product(
-    words: tl.tensor, x: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr, WARPS: tl.constexpr
+    matrix: tl.tuple, x: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr, WARPS: tl.constexpr
 ) -> tl.tensor:
     """out[r] = sum over c of strip[r][c] * x[c], in float32. It is bound by memory.
 
@@ -58,30 +60,35 @@ def strip_product(
         wanted = first + tl.arange(0, 8 * WARPS)[:, None]
         group = tl.minimum(wanted, GROUPS - 1)
         if is_float(FORMAT):
-            even, odd = unpack_pair(words, rows, COLUMNS, group, FORMAT)
+            even, odd = unpack_pair(matrix, rows, COLUMNS, group, FORMAT)
             x0, x1 = _load_pair(x, group)
             part = even * x0 + odd * x1
         else:
-            # A code is used where it lies in its word; the inputs are scaled to make up for it.
             dot = tl.zeros((8 * WARPS, 16), tl.float32)
             total = tl.zeros((8 * WARPS, 1), tl.float32)
             for w in tl.static_range(WORDS):
-                codes, scale, offset = unpack(words, rows, COLUMNS, group, w, FORMAT)
+                codes, scale, offset = unpack(matrix, rows, COLUMNS, group, w, FORMAT)
                 x0, x1 = _load_pair(x, 2 * (group * WORDS + w))
                 x2, x3 = _load_pair(x, 2 * (group * WORDS + w) + 1)
-                dot += _tiny(codes & 0xFF) * (x0 * 2.0**96)
-                dot += _tiny(codes & 0xFF00) * (x1 * 2.0**88)
-                dot += _tiny(codes & 0xFF0000) * (x2 * 2.0**80)
-                dot += _tiny((codes >> 8) & 0xFF0000) * (x3 * 2.0**80)
-                total += (x0 + x1) + (x2 + x3)
-            part = dot * 2.0**53 * scale - offset * total
+                if FORMAT == "FP8_128":
+                    dot += fp8_value(codes, 0) * x0 + fp8_value(codes, 1) * x1
+                    dot += fp8_value(codes, 2) * x2 + fp8_value(codes, 3) * x3
+                else:
+                    # An integer under 2^24, read as a float, is itself times 2^-149. So codes are
+                    # used where they lie in their word, and the inputs are scaled to make up.
+                    dot += as_float(codes & 0xFF) * (x0 * 2.0**96)
+                    dot += as_float(codes & 0xFF00) * (x1 * 2.0**88)
+                    dot += as_float(codes & 0xFF0000) * (x2 * 2.0**80)
+                    dot += as_float((codes >> 8) & 0xFF0000) * (x3 * 2.0**80)
+                    total += (x0 + x1) + (x2 + x3)
+            part = dot * (1.0 if FORMAT == "FP8_128" else 2.0**53) * scale - offset * total
         sums += tl.where(wanted < GROUPS, part, 0.0)
     return tl.sum(sums, axis=0)
 
 
 @triton.jit
 def tile_product(
-    words: tl.tensor,
+    matrix: tl.tuple,
     rows_left: tl.tensor,
     x: tl.tensor,
     x_rows: tl.tensor,
@@ -100,6 +107,6 @@ def tile_product(
     inputs = x + x_rows.to(tl.int64)[None, :] * columns + span
     sums = tl.zeros((ROWS, x_rows.shape[0]), tl.float32)
     for first in range(0, columns, WIDTH):
-        weights = weight_tile(words, rows, columns, first, FORMAT, WIDTH, DTYPE)
+        weights = weight_tile(matrix, rows, columns, first, FORMAT, WIDTH, DTYPE)
         sums = tl.dot(weights, tl.load(inputs + first, first + span < columns, other=0.0), sums)
     return sums

@@ -1,0 +1,57 @@
+"""Reads the fields of blocks in the strip layout of csrc/formats/layout.h.
+
+A `block` is a matrix's address, the block's offset from it in words, the row within the strip, and
+the address of the codebooks. Offsets, rows and indices may be tensors that broadcast together.
+Field offsets are those of the block in a file.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def word(block: tl.tuple, offset: tl.tensor) -> tl.tensor:
+    words, at, row, _ = block
+    return tl.load(words + (at + 4 * offset + row))
+
+
+@triton.jit
+def short_field(block: tl.tuple, offset: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    words, at, row, _ = block
+    SIZE: tl.constexpr = DTYPE.primitive_bitwidth // 8
+    return tl.load(words.to(tl.pointer_type(DTYPE)) + (4 // SIZE * at + 16 // SIZE * offset + row))
+
+
+@triton.jit
+def half(block: tl.tuple, offset: tl.tensor) -> tl.tensor:
+    return short_field(block, offset, tl.float16).to(tl.float32)
+
+
+@triton.jit
+def as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def low_half(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def byte_fields(
+    block: tl.tuple, offset: tl.tensor, first: tl.tensor, COUNT: tl.constexpr
+) -> tl.tensor:
+    """From each byte of a word, COUNT bits starting at bit `first`."""
+    return (word(block, offset) >> first) & (((1 << COUNT) - 1) * 0x01010101)
+
+
+@triton.jit
+def bits(block: tl.tuple, offset: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """COUNT bits from bit `first` of the words that start at `offset`, within one word."""
+    return (word(block, offset + first // 32 * 4) >> (first % 32)) & ((1 << COUNT) - 1)
+
+
+@triton.jit
+def spread(flags: tl.tensor, nibble: tl.tensor) -> tl.tensor:
+    """The four bits of a nibble, each as a byte that is 0 or 1."""
+    return (((flags >> (4 * nibble)) & 15) * 0x00204081) & 0x01010101

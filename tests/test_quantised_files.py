@@ -1,0 +1,151 @@
+"""Quantised safetensors, packed here value by value as their formats' documents describe."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks.reference import relative_error
+from ktserve import LLM
+from ktserve.errors import StartupError
+from ktserve.weights.checkpoint import open_weights
+from tests import models
+from tests.devices import cpu_kernels, random_floats, random_matrix
+
+ROWS, COLUMNS = 136, 256
+
+
+def integers(seed, low, high, *shape):
+    return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def pack(values, order=range(8)):
+    """Eight values of the last dimension to an int32, order[i] in nibble i."""
+    words = sum(values[..., which::8] << 4 * nibble for nibble, which in enumerate(order))
+    return words.to(torch.int32).contiguous()
+
+
+def fp8(scale_name, height, width):
+    codes = (random_floats(0, ROWS, COLUMNS) * random_floats(1, ROWS, COLUMNS) ** 5).clamp(
+        -448, 448
+    )
+    codes = codes.to(torch.float8_e4m3fn)
+    scales = random_floats(2, -(-ROWS // height), COLUMNS // width).abs()
+    spread = scales.repeat_interleave(height, 0)[:ROWS].repeat_interleave(width, 1)
+    return {"weight": codes, scale_name: scales}, codes.float() * spread
+
+
+def int4(layout, group, dtype, symmetric=False):
+    codes = integers(0, 0, 16, ROWS, COLUMNS)
+    zeros = integers(1, *((8, 9) if symmetric else (1, 16)), ROWS, COLUMNS // group)
+    scales = random_floats(2, *zeros.shape).to(dtype)
+    values = (codes - zeros.repeat_interleave(group, 1)) * scales.float().repeat_interleave(
+        group, 1
+    )
+    if layout == "compressed":
+        tensors = {"weight_packed": pack(codes), "weight_scale": scales}
+        tensors["weight_shape"] = torch.tensor(codes.shape)
+        return tensors | ({} if symmetric else {"weight_zero_point": pack(zeros.T).T}), values
+    if layout == "awq":
+        order = [0, 2, 4, 6, 1, 3, 5, 7]
+        tensors = {"qweight": pack(codes.T, order), "qzeros": pack(zeros.T, order)}
+    else:
+        tensors = {"qweight": pack(codes).T, "qzeros": pack(zeros.T - int(layout == "gptq"))}
+        tensors["g_idx"] = torch.arange(COLUMNS, dtype=torch.int32) // group
+    return tensors | {"scales": scales.T}, values
+
+
+def mxfp4(names):
+    codes, exponents = integers(0, 0, 16, ROWS, COLUMNS), integers(1, 120, 130, ROWS, COLUMNS // 32)
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8]
+    values = magnitudes * (1 - codes // 8 * 2) * 2.0 ** (exponents - 127).repeat_interleave(32, 1)
+    packed = (codes[:, 0::2] | codes[:, 1::2] << 4).to(torch.uint8)
+    packed = packed.view(ROWS, -1, 16) if "blocks" in names[0] else packed
+    return dict(zip(names, (packed, exponents.to(torch.uint8)), strict=True)), values
+
+
+CASES = {
+    "fp8 blocks": (fp8("weight_scale_inv", 128, 128), "FP8_128"),
+    "fp8 rows": (fp8("weight_scale", 1, COLUMNS), "FP8_128"),
+    "fp8 whole": (fp8("weight_scale", ROWS, COLUMNS), "FP8_128"),
+    "compressed 32": (int4("compressed", 32, torch.bfloat16, symmetric=True), "INT4_32S"),
+    "compressed 64": (int4("compressed", 64, torch.float16), "INT4_64"),
+    "gptq": (int4("gptq", 128, torch.float16), "INT4_128"),
+    "gptq_v2": (int4("gptq_v2", COLUMNS, torch.float16), "INT4_128"),
+    "awq": (int4("awq", 32, torch.float16), "INT4_32"),
+    "mxfp4 blocks": (mxfp4(["weight_blocks", "weight_scales"]), "MXFP4"),
+    "mxfp4 packed": (mxfp4(["weight_packed", "weight_scale"]), "MXFP4"),
+}
+
+
+def reopen(folder, tensors, layout=""):
+    save_file({f"m.{k}": v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors")
+    return open_weights(folder, False, {"checkpoint_format": layout}).tensors
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_value_survives(tmp_path, kernels, name):
+    (tensors, values), format_name = CASES[name]
+    [(key, stored)] = reopen(tmp_path, tensors, name).items()
+    assert (key, stored.format_name) == ("m.weight", format_name)
+    assert np.array_equal(stored.to_floats(), values)
+    matrix = kernels.load_matrix(stored.row_slice(100, 36))
+    ids = torch.tensor([0, 35], dtype=torch.int32)
+    assert (
+        relative_error(kernels.embed(matrix, ids.to(kernels.device), 1), values[100 + ids]) < 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("gptq", {"g_idx": integers(0, 0, 2, COLUMNS).int()}, "activation order"),
+        ("gptq", {"qzeros": integers(0, 0, 2, 2, ROWS // 4).int()}, "4-bit layout"),
+        ("awq", {"scales": None}, "no m.scales"),
+        ("compressed 32", {"weight_shape": torch.tensor([ROWS, 128])}, "not in 4-bit"),
+        ("fp8 blocks", {"weight_scale_inv": torch.ones(ROWS, 8)}, "each 128 columns"),
+    ],
+)
+def test_other_layouts_are_refused_by_name(tmp_path, name, change, message):
+    tensors = {k: v for k, v in (CASES[name][0][0] | change).items() if v is not None}
+    with pytest.raises(StartupError, match=rf"^m\.\w+ in .*{message}"):
+        reopen(tmp_path, tensors)
+
+
+@pytest.mark.parametrize("source", ["BF16", "FP8_128"])
+@pytest.mark.parametrize(("bits", "limit"), [(4, 0.13), (8, 0.01)])
+@pytest.mark.parametrize("columns", [512, 384, 96])
+def test_quantising_while_loading(source, bits, limit, columns):
+    stored, values = random_matrix(0, "BF16" if columns == 96 else source, 37, columns)
+    kernels, smaller = cpu_kernels(), stored.quantised(bits)
+    assert 8 * smaller.format.bytes / smaller.format.columns <= bits + 0.5
+    got = kernels.embed(kernels.load_matrix(smaller), torch.arange(37, dtype=torch.int32), 1)
+    # Random FP8 bytes have far heavier tails than weights do.
+    assert 0 < relative_error(got, values) < limit * (1 if stored.format_name == "BF16" else 1.5)
+
+
+def test_a_model_with_fp8_experts(tmp_path, caplog):
+    model = models.write_tiny_safetensors(tmp_path, "qwen3", 5, hidden_size=128, inner=128)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[f"{name}_scale_inv"] = torch.full((1, 1), 0.002)
+        tensors[name] = (tensors[name] / 0.002).to(torch.float8_e4m3fn)
+    save_file(tensors, tmp_path / "model.safetensors")
+    for name, parameter in model.reference.named_parameters():
+        if ".experts." in name:
+            parameter.data = (parameter / 0.002).to(torch.float8_e4m3fn).float() * 0.002
+    prompt = models.random_tokens(0, 40)
+    expected = model.logprobs(prompt)[range(39), prompt[1:]]
+
+    def error(**flags):
+        llm = LLM(tmp_path, cache_lens=64, chunk_size=64, cpu_infer=1, **flags)
+        [done] = llm.generate([prompt], max_tokens=1, prompt_logprobs=0)
+        return (
+            (torch.tensor([each.chosen for each in done.prompt_logprobs]) - expected).abs().mean()
+        )
+
+    exact = error()
+    assert "lossy" not in caplog.text
+    assert exact < 0.01
+    assert exact < error(kt_method="AMXInt8") < error(kt_method="AMXINT4") < 0.3
+    assert "from FP8_128 to INT8_128, which is lossy" in caplog.text
