@@ -42,6 +42,7 @@ class Shape:
     positions: int = 40960
     # The size of what attention and the experts add to the stream, against the embedding's 1.
     branch_gain: float = 0.05
+    expert_format: str | None = None  # In place of the mix of Q4_K_M.
 
 
 class _Tensor(NamedTuple):
@@ -61,6 +62,7 @@ def _tensors(shape: Shape) -> Iterator[_Tensor]:
 
     hidden, inner, experts, gain = shape.hidden, shape.inner, shape.experts, shape.branch_gain
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    chosen = shape.expert_format
     yield _Tensor("token_embd.weight", "Q4_K", (shape.vocabulary, hidden), 1.0, _EMBEDDING_MEAN)
     yield norm("output_norm", hidden)
     yield matrix("output", "Q6_K", shape.vocabulary, hidden)
@@ -78,9 +80,11 @@ def _tensors(shape: Shape) -> Iterator[_Tensor]:
         yield norm(f"{block}.attn_k_norm", shape.head_dim)
         yield norm(f"{block}.ffn_norm", hidden)
         yield matrix(f"{block}.ffn_gate_inp", "F32", experts, hidden)
-        yield matrix(f"{block}.ffn_gate_exps", "Q4_K", experts, inner, hidden)
-        yield matrix(f"{block}.ffn_up_exps", "Q4_K", experts, inner, hidden)
-        yield matrix(f"{block}.ffn_down_exps", better, experts, hidden, inner, gain=4 * gain)
+        yield matrix(f"{block}.ffn_gate_exps", chosen or "Q4_K", experts, inner, hidden)
+        yield matrix(f"{block}.ffn_up_exps", chosen or "Q4_K", experts, inner, hidden)
+        yield matrix(
+            f"{block}.ffn_down_exps", chosen or better, experts, hidden, inner, gain=4 * gain
+        )
 
 
 def write_model(folder: Path, shape: Shape, skewed: bool = False) -> Path:

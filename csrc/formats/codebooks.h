@@ -1,20 +1,21 @@
 // The tables of the codebook formats, which Python fills in from the gguf package.
 //
-// An entry lists the levels (0 for the smallest value, and up) of 8 columns, or of 4 for IQ3: the
-// first four in the low nibbles of its bytes, the others in the high ones.
+// An entry has a nibble for each of columns 0, 2, 1 and 3, in that order. For IQ3 it is the
+// column's level (0 for the smallest value, and up). For the others it is two 2-bit levels: that
+// column's, and above it that of the column four further on.
 #pragma once
 
 #include <cstdint>
 
 namespace kt {
 
-struct Codebooks {
-  uint32_t iq1[2048];
-  uint32_t iq2_xxs[256];
-  uint32_t iq2_xs[512];
-  uint32_t iq2_s[1024];
-  uint32_t iq3_xxs[256];
-  uint32_t iq3_s[512];
+struct alignas(64) Codebooks {
+  uint16_t iq1[2048];
+  uint16_t iq2_xxs[256];
+  uint16_t iq2_xs[512];
+  uint16_t iq2_s[1024];
+  uint16_t iq3_xxs[256];
+  uint16_t iq3_s[512];
 };
 
 inline Codebooks codebooks;

@@ -19,8 +19,11 @@ struct IQ4_XS : Block {
   }
 };
 
-KT_INLINE Words levels(const uint32_t* codebook, Ints index, int half) {
-  return gather(codebook, index) >> 4 * half & 0x0F0F0F0F;
+// The entry's nibbles, one a byte.
+template <int kEntries>
+KT_INLINE Words levels(const uint16_t (&codebook)[kEntries], Ints index) {
+  const Words entry = gather(codebook, index);
+  return (entry | entry << 12) & 0x0F0F0F0F;
 }
 
 // 64 plus or minus each level's magnitude, by nibble `nibble` of `signs`.
@@ -41,7 +44,9 @@ KT_INLINE Words spread_signs(Words packed) {
   return with_parity((pairs & 0x007F007F) | (pairs << 1 & 0x7F007F00));
 }
 
-constexpr ByteTable kTwoBitMagnitudes = {8, 25, 43};
+// By nibble, for the first and the second half of a run.
+constexpr ByteTable kTwoBitMagnitudes[2] = {{8, 25, 43, 0, 8, 25, 43, 0, 8, 25, 43},
+                                            {8, 8, 8, 0, 25, 25, 25, 0, 43, 43, 43}};
 
 // half factor; then for each group 4 indices, and a word of 28 sign bits under a 4-bit scale
 struct IQ2_XXS : Block {
@@ -49,8 +54,8 @@ struct IQ2_XXS : Block {
   KT_INLINE Floats factor() const { return half(0) * 0.125f; }
   KT_INLINE Ints scale(int g) const { return 2 * bits(6 + 8 * g, 28, 4) + 1; }
   KT_INLINE Words codes(int g, int w) const {
-    const Words found = levels(codebooks.iq2_xxs, bits(2 + 8 * g, w / 2 * 8, 8), w % 2);
-    return signed_codes(kTwoBitMagnitudes, found, spread_signs(word(6 + 8 * g)), w);
+    const Words found = levels(codebooks.iq2_xxs, bits(2 + 8 * g, w / 2 * 8, 8));
+    return signed_codes(kTwoBitMagnitudes[w % 2], found, spread_signs(word(6 + 8 * g)), w);
   }
 };
 
@@ -60,9 +65,9 @@ struct IQ2_XS : Block {
   KT_INLINE Floats factor() const { return half(0) * 0.125f; }
   KT_INLINE Ints scale(int g) const { return 2 * bits(66, 4 * g, 4) + 1; }
   KT_INLINE Words codes(int g, int w) const {
-    const Words found = levels(codebooks.iq2_xs, bits(2 + 4 * g, w / 2 * 16, 9), w % 2);
+    const Words found = levels(codebooks.iq2_xs, bits(2 + 4 * g, w / 2 * 16, 9));
     const Words signs = with_parity(word(2 + 4 * g) >> 9 & 0x007F007F);
-    return signed_codes(kTwoBitMagnitudes, found, signs, w / 2 * 4 + w % 2);
+    return signed_codes(kTwoBitMagnitudes[w % 2], found, signs, w / 2 * 4 + w % 2);
   }
 };
 
@@ -74,7 +79,7 @@ struct IQ2_S : Block {
   KT_INLINE Words codes(int g, int w) const {
     const int run = 2 * g + w / 2;
     const Ints index = bits(2, 8 * run, 8) | bits(66, 2 * run, 2) << 8;
-    return signed_codes(kTwoBitMagnitudes, levels(codebooks.iq2_s, index, w % 2),
+    return signed_codes(kTwoBitMagnitudes[w % 2], levels(codebooks.iq2_s, index),
                         word(34 + g / 2 * 4), g % 2 * 4 + w);
   }
 };
@@ -86,7 +91,7 @@ struct IQ3_XXS : Block {
   KT_INLINE Floats factor() const { return half(0) * 0.25f; }
   KT_INLINE Ints scale(int g) const { return 2 * bits(66 + 4 * g, 28, 4) + 1; }
   KT_INLINE Words codes(int g, int w) const {
-    const Words found = gather(codebooks.iq3_xxs, bits(2 + 8 * g, 8 * w, 8));
+    const Words found = levels(codebooks.iq3_xxs, bits(2 + 8 * g, 8 * w, 8));
     return signed_codes(kMagnitudes, found, spread_signs(word(66 + 4 * g)), w);
   }
 };
@@ -99,13 +104,14 @@ struct IQ3_S : Block {
   KT_INLINE Ints scale(int g) const { return 2 * bits(106, 4 * g, 4) + 1; }
   KT_INLINE Words codes(int g, int w) const {
     const Ints index = bits(2 + 8 * g, 8 * w, 8) | bits(66, 8 * g + w, 1) << 8;
-    return signed_codes(kMagnitudes, gather(codebooks.iq3_s, index), word(74 + 4 * g), w);
+    return signed_codes(kMagnitudes, levels(codebooks.iq3_s, index), word(74 + 4 * g), w);
   }
 };
 
 // IQ1 values are -1, 0 or 1, shifted up by an eighth, or down if `lowered`. Codes count eighths.
 KT_INLINE Words shifted_codes(Ints index, int half, Ints lowered) {
-  const Words eighths = levels(codebooks.iq1, index, half) << 3;
+  const Words both = levels(codebooks.iq1, index);
+  const Words eighths = both << (half ? 1 : 3) & 0x18181818;
   return lowered != 0 ? eighths : eighths + 0x02020202;
 }
 

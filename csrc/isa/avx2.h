@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #include "isa/vectors.h"
+#include "isa/x86_gather.h"
 
 namespace kt {
 namespace {
@@ -48,8 +49,8 @@ KT_INLINE Words repeat_byte(Words value, int byte) {
   return Words(_mm256_shuffle_epi8(__m256i(value), __m256i(lane_starts() + byte * 0x01010101)));
 }
 
-KT_INLINE Words gather(const uint32_t* table, Ints indices) {
-  return Words(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
+KT_INLINE Words gather(const uint16_t* table, Ints indices) {
+  return Words(_mm256_cvtepu16_epi32(gather_eight(table, indices, 0)));
 }
 
 KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {

@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #include "isa/vectors.h"
+#include "isa/x86_gather.h"
 
 namespace kt {
 namespace {
@@ -42,8 +43,29 @@ KT_INLINE Words repeat_byte(Words value, int byte) {
   return Words(_mm512_shuffle_epi8(__m512i(value), __m512i(lane_starts() + byte * 0x01010101)));
 }
 
-KT_INLINE Words gather(const uint32_t* table, Ints indices) {
-  return Words(_mm512_i32gather_epi32(__m512i(indices), table, 4));
+// The word that holds each entry. A permute chooses among 64 entries, and index bits among
+// permutes.
+template <int kEntries>
+KT_INLINE Words permute_pairs(const uint16_t* table, Ints indices) {
+  if constexpr (kEntries == 64) {
+    return Words(_mm512_permutex2var_epi32(load<__m512i>(table), __m512i(indices >> 1),
+                                           load<__m512i>(table + 32)));
+  } else {
+    const Words low = permute_pairs<kEntries / 2>(table, indices);
+    const Words high = permute_pairs<kEntries / 2>(table + kEntries / 2, indices);
+    return (indices & kEntries / 2) != 0 ? high : low;
+  }
+}
+
+template <int kEntries>
+KT_INLINE Words gather(const uint16_t (&table)[kEntries], Ints indices) {
+  if constexpr (kEntries <= 1024) {
+    const Words pairs = permute_pairs<kEntries>(table, indices);
+    return (indices & 1) != 0 ? pairs >> 16 : pairs & 0xFFFF;
+  } else {
+    return Words(_mm512_cvtepu16_epi32(
+        _mm256_setr_m128i(gather_eight(table, indices, 0), gather_eight(table, indices, 8))));
+  }
 }
 
 KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {

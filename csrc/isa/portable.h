@@ -58,7 +58,8 @@ KT_INLINE Words repeat_byte(Words value, int byte) {
   return (value >> 8 * byte & 0xFF) * 0x01010101;
 }
 
-Words gather(const uint32_t* table, Ints indices) {
+template <int kEntries>
+Words gather(const uint16_t (&table)[kEntries], Ints indices) {
   Words found;
   for (int i = 0; i < kLanes; ++i) found[i] = table[indices[i]];
   return found;

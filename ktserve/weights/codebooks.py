@@ -21,5 +21,6 @@ def packed_levels() -> bytes:
     packed = []
     for values in map(codebook, CODEBOOKS):
         levels = np.searchsorted(np.unique(values), values).astype(np.uint8)
-        packed.append(levels if levels.shape[1] == 4 else levels[:, :4] | levels[:, 4:] << 4)
+        nibbles = levels if levels.shape[1] == 4 else levels[:, :4] | levels[:, 4:] << 2
+        packed.append(nibbles[:, :2] | nibbles[:, 2:] << 4)
     return np.concatenate(packed).tobytes()
