@@ -117,6 +117,16 @@ def test_numa_pools_give_the_same_bits(nodes):
     assert torch.equal(*(k.experts(k.load_experts(stored), x, ids, weights) for k in pools))
 
 
+def test_a_huge_input_does_not_drown_the_others():
+    stored, values = random_matrix(0, "Q6_K", 40, 512)
+    kernels, x = cpu_kernels(), random_floats(0, 150, 512)
+    x[::3, 77] = 200
+    matrix = kernels.load_matrix(stored)
+    got, spike = kernels.linear([matrix], None, x), x[:, 77:78] * values[:, 77]
+    assert relative_error(got - spike, x @ values.T - spike) < tolerance(kernels, ["Q6_K"])
+    assert torch.equal(kernels.linear([matrix], None, x[:2]), got[:2])
+
+
 def test_a_nan_stays_in_its_own_token(kernels):
     matrix = kernels.load_matrix(random_matrix(0, "Q4_K", 16, 256)[0])
     x = random_floats(0, 20, 256)

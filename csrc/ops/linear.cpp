@@ -3,22 +3,29 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "ops/outliers.h"
 #include "ops/prepared_inputs.h"
 
 namespace kt {
 namespace {
 
-// Copies the sums of `rows` rows into `out`, adding the bias.
-void write_strip(const StripSums& sums, int tokens, int rows, const float* bias, float* out,
-                 size_t out_stride) {
-  for (int t = 0; t < tokens; ++t, out += out_stride) {
-    const float* row = sums.values + t * kStripRows;
-    if (rows == kStripRows && !bias) {
-      std::memcpy(out, row, sizeof(float) * kStripRows);
-    } else {
-      for (int r = 0; r < rows; ++r) out[r] = bias ? row[r] + bias[r] : row[r];
-    }
+// Adds up a token's one or two rows of sums, and the bias, for `rows` outputs.
+void write_token(const float* sums, bool is_split, int rows, const float* bias, float* out) {
+  float totals[kStripRows];
+  for (int r = 0; r < kStripRows; ++r) totals[r] = sums[r];
+  if (is_split) {
+    for (int r = 0; r < kStripRows; ++r) totals[r] += sums[kStripRows + r];
   }
+  if (rows == kStripRows && !bias) {
+    std::memcpy(out, totals, sizeof totals);
+  } else {
+    for (int r = 0; r < rows; ++r) out[r] = bias ? totals[r] + bias[r] : totals[r];
+  }
+}
+
+// Whether its inputs are rounded to bytes in blocks wide enough for outliers to do harm.
+bool has_coarse_inputs(const Matrix& matrix) {
+  return matrix.layout().block_columns >= 128 && matrix.format != Format::FP8_128;
 }
 
 }  // namespace
@@ -28,20 +35,25 @@ void linear(Context& context, std::span<const Matrix> matrices, const float* bia
   PhaseTimer timer(context);
   thread_local PreparedInputs leader_inputs;
   PreparedInputs& inputs = leader_inputs;
-  inputs.prepare(context, matrices, x, tokens);
+  thread_local OutlierSplit leader_split;
+  OutlierSplit& split = leader_split;
+  const bool coarse = std::ranges::any_of(matrices, has_coarse_inputs);
+  const float* rows = split.split(context, x, tokens, matrices[0].columns, coarse);
+  inputs.prepare(context, matrices, rows, split.first_row(tokens));
+  const int block_tokens = split.first_row(tokens) > tokens ? kMaxStripTokens / 2 : kMaxStripTokens;
 
   int strips = 0, width = 0;
   for (const Matrix& matrix : matrices) {
     strips += matrix.strips();
     width += matrix.rows;
   }
-  const int token_blocks = divide_up(tokens, kMaxStripTokens);
+  const int token_blocks = divide_up(tokens, block_tokens);
   const int task_strips = std::clamp(strips * token_blocks / (16 * context.pool.threads()), 1, 16);
   const int block_tasks = divide_up(strips, task_strips);
 
   context.pool.run(token_blocks * block_tasks, [&](int task) {
-    const int token = task / block_tasks * kMaxStripTokens;
-    const int count = std::min(kMaxStripTokens, tokens - token);
+    const int token = task / block_tasks * block_tokens;
+    const int end = std::min(token + block_tokens, tokens), row = split.first_row(token);
     const int first = task % block_tasks * task_strips;
     StripSums sums;
     size_t index = 0;
@@ -54,9 +66,13 @@ void linear(Context& context, std::span<const Matrix> matrices, const float* bia
       const Matrix& matrix = matrices[index];
       const int strip = overall - strips_before, column = rows_before + strip * kStripRows;
       inputs.multiply(index, matrix, strip, matrix.strip(strip + 1),
-                      inputs.rows + token * inputs.stride, count, sums);
-      write_strip(sums, count, std::min(kStripRows, matrix.rows - strip * kStripRows),
-                  bias ? bias + column : nullptr, out + size_t(token) * width + column, width);
+                      inputs.rows + row * inputs.stride, split.first_row(end) - row, sums);
+      for (int t = token; t < end; ++t) {
+        write_token(sums.values + (split.first_row(t) - row) * kStripRows,
+                    split.first_row(t + 1) - split.first_row(t) > 1,
+                    std::min(kStripRows, matrix.rows - strip * kStripRows),
+                    bias ? bias + column : nullptr, out + size_t(t) * width + column);
+      }
     }
   });
   timer.finished(kLinears);
