@@ -14,6 +14,10 @@ find_package(Threads REQUIRED)
 # would round differently.
 set(common_flags -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-strict-aliasing -fno-math-errno)
 
+if(KT_SANITIZER)
+  list(APPEND common_flags -O1 -g1 -fsanitize=${KT_SANITIZER} -DKT_SANITIZED)
+endif()
+
 nanobind_add_module(_native NOMINSIZE
   csrc/module.cpp
   csrc/ops/attention.cpp

@@ -2,7 +2,7 @@
 
 python -m benchmarks.formats --llama_bench PATH [--formats Q4_K IQ2_XXS]
 
-The model is little but expert layers of Qwen3-30B-A3B's shape: it has one attention head and a
+The model is little but expert layers of Qwen3-30B-A3B's shape: it has two attention heads and a
 tiny vocabulary. Both sides run it in their own process, on random tokens.
 """
 
@@ -57,7 +57,7 @@ def main() -> None:
         "Format", *(f"{n}, {c}" for n in ("512 tokens", "1 token") for c in columns)
     )
     for name in (name for name in arguments.formats if name not in OWN_FORMATS):
-        shape = Shape(layers=2, heads=1, kv_heads=1, vocabulary=_VOCABULARY, expert_format=name)
+        shape = Shape(layers=2, heads=2, kv_heads=1, vocabulary=_VOCABULARY, expert_format=name)
         with tempfile.TemporaryDirectory() as folder:
             file = write_model(Path(folder), shape)
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:

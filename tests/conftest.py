@@ -1,4 +1,7 @@
+import importlib.util
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,6 +9,13 @@ import torch
 # Triton reads this when kernels are defined, so it has to be set before they are imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# scripts/sanitize builds its own copy of the extension.
+if folder := os.environ.get("KTSERVE_NATIVE_FOLDER"):
+    [library] = Path(folder).glob("_native*.so")
+    spec = importlib.util.spec_from_file_location("ktserve.kernels.cpu._native", library)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
 
 from ktserve.kernels.cpu.extension import native
 from tests import devices, models

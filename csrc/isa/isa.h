@@ -5,8 +5,8 @@
 // anonymous namespace: the linker can then never hand one level's code to another.
 #pragma once
 
-// Unrolling for speed is wasted on levels that only tests and rare machines run.
-#if defined(KT_LEVEL_portable) || defined(KT_LEVEL_emulated_amx)
+// Unrolling for speed is wasted on builds that only tests and rare machines run.
+#if defined(KT_LEVEL_portable) || defined(KT_LEVEL_emulated_amx) || defined(KT_SANITIZED)
 #define KT_UNROLL
 #else
 #define KT_UNROLL _Pragma("GCC unroll 32")

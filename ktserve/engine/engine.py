@@ -15,12 +15,14 @@ from ktserve.settings import Settings
 
 
 class Engine:
-    def __init__(self, settings: Settings, folder: Path, progress: Progress) -> None:
+    def __init__(
+        self, settings: Settings, folder: Path, progress: Progress, owns_thread: bool = False
+    ) -> None:
         progress.begin("planning")
         machine = probe()
         plan = make_plan(settings, machine, draw_blueprint(settings, folder, len(machine.gpus)))
         log_plan(plan)
-        self.model = load_model(plan, progress)
+        self.model = load_model(plan, progress, owns_thread)
         self.limits = Ready(plan.context_tokens, plan.blueprint.config.vocab_size)
         self.scheduler = Scheduler(plan.kv_pages, plan.chunk_tokens, settings.max_batch_size)
         self._runner = Runner(self.model)

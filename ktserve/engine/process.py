@@ -63,7 +63,7 @@ def main(address: str, folder: str) -> None:
         progress.begin("starting the engine")
         from ktserve.engine.engine import Engine
 
-        engine = Engine(settings, Path(folder), progress)
+        engine = Engine(settings, Path(folder), progress, owns_thread=True)
         send(engine.limits)
         _serve(engine, socket, send)
     except KtserveError as error:

@@ -34,17 +34,22 @@ class LoadedModel:
     replayable: bool
 
 
-def load_model(plan: Plan, progress: Progress) -> LoadedModel:
+def load_model(plan: Plan, progress: Progress, owns_thread: bool) -> LoadedModel:
+    """With `owns_thread`, it also chooses the CPUs that the calling thread runs on."""
     # torch's own threads would compete with the pool for its cores.
     torch.set_num_threads(1)
     blueprint = plan.blueprint
     called = [placement for placement in blueprint.placements if placement.is_called]
     devices = {placement.step_device for placement in called}
     runtime = _make_runtime(plan)
+    if owns_thread:
+        _join_the_first_node(plan, avoided=[])
     progress.begin("loading weights", sum(map(_stored_bytes, called)))
     for placement in called:
         _load(placement, plan, runtime, split=len(devices) > 1)
         progress.advance(_stored_bytes(placement))
+    if owns_thread:
+        _join_the_first_node(plan, avoided=plan.threads.cpus[1:])
     for gpu in runtime.gpus.values():
         gpu.finish_loading(progress)
 
@@ -74,16 +79,18 @@ def _make_runtime(plan: Plan) -> Runtime:
     host = plan.budgets["cpu"]
     cpus, nodes = plan.threads
     cpu = CpuKernels(plan.machine.level, cpus, host.matrices, plan.map_experts, nodes)
-    if nodes > 1:
-        # This thread leads the pool, as the first of the first node.
-        node_of = plan.machine.node_of
-        os.sched_setaffinity(
-            0, {c for c in os.sched_getaffinity(0) if node_of[c] == node_of[cpus[0]]}
-        )
     gpus = {name: _open_gpu(name, plan, cpu) for name in plan.budgets if name != "cpu"}
     rotary = plan.blueprint.model.model.rotary_emb
     angles = rotary_angles(rotary, plan.blueprint.config, plan.context_tokens)
     return Runtime(cpu, gpus, plan.kv_pages, angles)
+
+
+def _join_the_first_node(plan: Plan, avoided: list[int]) -> None:
+    """This thread leads the pool, and drives the GPU."""
+    leader, node_of = plan.threads.cpus[0], plan.machine.node_of
+    if leader >= 0 and (len(plan.budgets) > 1 or plan.threads.nodes > 1):
+        free = {cpu for core in plan.machine.cores for cpu in core} - set(avoided)
+        os.sched_setaffinity(0, {cpu for cpu in free if node_of.get(cpu) == node_of.get(leader)})
 
 
 def _open_gpu(name: str, plan: Plan, cpu: CpuKernels) -> "GpuKernels":

@@ -121,7 +121,8 @@ class GpuKernels:
     def read_later(self, values: torch.Tensor) -> Callable[[], list[int]]:
         copy = values.to("cpu", non_blocking=True, copy=True)
         with torch.cuda.device(self._index):
-            arrived = torch.get_device_module(self.device).Event()
+            # Sleeping leaves the core to the front end, and the next step is queued already.
+            arrived = torch.cuda.Event(blocking=True) if values.is_cuda else torch.cpu.Event()
             arrived.record()
 
         def read() -> list[int]:

@@ -1,8 +1,11 @@
 """How fast the CPU and PCIe deliver experts on this machine, and the split that follows."""
 
 import itertools
+import statistics
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -44,44 +47,55 @@ class Rates:
         return size / self.cpu + picks * (size / self.cpu_arithmetic)
 
 
+def _expert_calls(cpu: CpuKernels, layers: list[ExpertSet], tokens: int) -> Iterator[int]:
+    """Runs some experts at each turn, and yields their bytes. No Python work lies between turns."""
+    count, hidden = layers[0].count, layers[0].shape.down.rows
+    width = min(6, count)
+    x, weights, calls = torch.ones(tokens, hidden), torch.ones(tokens, width), []
+    out = torch.empty_like(x)
+    # Each call reads other experts, or the CPU's cache is what would be measured.
+    turns = itertools.product(range(0, count - width + 1, width), layers)
+    for first, layer in itertools.islice(turns, 256):
+        ids = torch.arange(first, first + width).repeat(tokens, 1)
+        call = cpu.record(partial(cpu.experts, layer, x, ids, weights, out))
+        calls.append((call, width * layer.shape.bytes))
+    for call, size in itertools.cycle(calls):
+        call()
+        yield size
+
+
+def _rate(calls: Iterator[int], is_over: Callable[[float], bool]) -> float:
+    """The median over the calls, which a passing disturbance does not move."""
+    rates: list[float] = []
+    start = last = time.perf_counter()
+    while not rates or not is_over(last - start):
+        size, now = next(calls), time.perf_counter()
+        rates.append(size / (now - last))
+        last = now
+    return statistics.median(rates)
+
+
+def _start_copies(layers: list[ExpertSet], scratch: torch.Tensor, total: float) -> int:
+    size = 0
+    for layer in itertools.islice(itertools.cycle(reversed(layers)), 512):
+        assert layer.data is not None
+        source = layer.data.view(-1)[: len(scratch)]
+        scratch[: len(source)].copy_(source, non_blocking=True)
+        if (size := size + len(source)) >= total:
+            break
+    return size
+
+
 def measure_rates(cpu: CpuKernels, layers: list[ExpertSet], scratch: torch.Tensor) -> Rates:
     """`scratch` is VRAM that may be overwritten."""
     device = torch.get_device_module(scratch.device)
-    count, hidden = layers[0].count, layers[0].shape.down.rows
-    width = min(8, count)
-    # Each call reads other experts, or the CPU's cache is what would be measured.
-    turns = itertools.cycle(itertools.product(range(0, count - width + 1, width), layers))
-
-    def compute(tokens: int) -> int:
-        first, layer = next(turns)
-        ids = torch.arange(first, first + width).repeat(tokens, 1)
-        cpu.experts(layer, torch.ones(tokens, hidden), ids, torch.ones(tokens, width))
-        return width * layer.shape.bytes
-
-    def cpu_rate(tokens: int) -> float:
-        compute(tokens)
-        start, size = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < _MEASURE_SECONDS:
-            size += compute(tokens)
-        return size / elapsed
-
-    def copy(total: float) -> int:
-        size = 0
-        for layer in itertools.islice(itertools.cycle(reversed(layers)), 512):
-            assert layer.data is not None
-            source = layer.data.view(-1)[: len(scratch)]
-            scratch[: len(source)].copy_(source, non_blocking=True)
-            if (size := size + len(source)) >= total:
-                break
-        return size
-
-    alone, crowded = cpu_rate(1), cpu_rate(32)
+    single, crowded = (_expert_calls(cpu, layers, tokens) for tokens in (1, 32))
+    next(crowded), next(single)
+    alone, busy = (_rate(c, lambda seconds: seconds > _MEASURE_SECONDS) for c in (single, crowded))
     device.synchronize()
-    start = time.perf_counter()
-    copied, done, computed = copy(alone * _MEASURE_SECONDS), device.Event(), 0
+    start, done = time.perf_counter(), device.Event()
+    copied = _start_copies(layers, scratch, alone * _MEASURE_SECONDS)
     done.record()
-    while not computed or not done.query():
-        computed += compute(1)
-    elapsed = time.perf_counter() - start
-    arithmetic = 32 / max(1 / crowded - 1 / alone, 0.1 / crowded)
-    return Rates(alone, min(alone, computed / elapsed), copied / elapsed, arithmetic)
+    beside = _rate(single, lambda _: done.query())
+    pcie = copied / (time.perf_counter() - start)
+    return Rates(alone, min(alone, beside), pcie, 32 / max(1 / busy - 1 / alone, 0.1 / busy))
