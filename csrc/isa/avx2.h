@@ -50,7 +50,7 @@ KT_INLINE Words repeat_byte(Words value, int byte) {
 }
 
 KT_INLINE Words gather(const uint16_t* table, Ints indices) {
-  return Words(_mm256_cvtepu16_epi32(gather_eight(table, indices, 0)));
+  return Words(_mm256_cvtepu16_epi32(__m128i(gather_by_lanes(table, indices))));
 }
 
 KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {

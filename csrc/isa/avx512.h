@@ -63,8 +63,7 @@ KT_INLINE Words gather(const uint16_t (&table)[kEntries], Ints indices) {
     const Words pairs = permute_pairs<kEntries>(table, indices);
     return (indices & 1) != 0 ? pairs >> 16 : pairs & 0xFFFF;
   } else {
-    return Words(_mm512_cvtepu16_epi32(
-        _mm256_setr_m128i(gather_eight(table, indices, 0), gather_eight(table, indices, 8))));
+    return Words(_mm512_cvtepu16_epi32(__m256i(gather_by_lanes(table, indices))));
   }
 }
 

@@ -69,7 +69,7 @@ void tile_bf16_strip(const StripProduct& product) {
     };
     each_tile([&]<int kSum>(int) { tiles.template zero<kSum>(); });
     for (int c = 0; c < product.columns; c += 32) {
-      if (token == 0) reader.prefetch(32 * size_t(c), 1024);
+      for (int b = c / 2; token == 0 && b < c / 2 + 16; ++b) reader.prefetch_part<1>(b, 0);
       tiles.template load<6>(product.strip + 32 * size_t(c), 64);
       each_tile([&]<int kSum>(int first) {
         tiles.template load<4 + kSum % 2>(product.inputs + first * stride + 2 * c, stride);

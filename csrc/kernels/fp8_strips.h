@@ -23,7 +23,7 @@ struct Fp8Block {
     factor = source.factor();
     KT_UNROLL
     for (int w = 0; w < kFp8Words; ++w) {
-      if (first_row == 0 && w % 3 == 0) reader.prefetch_part<11>(block, w / 3);
+      if (first_row == 0 && w % 4 == 0) reader.prefetch_part<8>(block, w / 4);
       source.pairs(w, pairs[2 * w], pairs[2 * w + 1]);
     }
   }

@@ -88,15 +88,14 @@ void stream_integer_strip(const StripProduct& product) {
     for (int part = 0; part < kParts; ++part) {
       const Source source{reader.block(b, part * kLanes)};
       Ints dots[kTokens] = {};
-      KT_UNROLL
-      for (int g = 0; g < kShape.groups; ++g) {
+      for_each_group<kShape>([&](int g) __attribute__((always_inline)) {
         reader.template prefetch_part<kParts * kShape.groups>(b, part * kShape.groups + g);
         Words codes[kShape.group_words];
         read_codes(source, g, codes);
         add_group_dots<kShape.max_code, (kShape.groups > 1)>(
             dots, codes, scale_of(source, g),
             product.inputs + b * kShape.columns + g * kShape.group_columns, stride);
-      }
+      });
       BlockTerms<kShape> terms;
       terms.read(source);
       KT_UNROLL
@@ -168,13 +167,12 @@ void unpack_integer_strip(const StripProduct& product) {
     for (int part = 0; part < kParts; ++part) {
       for (int b = 0; b < count; ++b) {
         const Source source{reader.block(first + b, part * kLanes)};
-        KT_UNROLL
-        for (int g = 0; g < kShape.groups; ++g) {
+        for_each_group<kShape>([&](int g) __attribute__((always_inline)) {
           reader.template prefetch_part<kParts * kShape.groups>(first + b,
                                                                 part * kShape.groups + g);
           span[b].scales[g] = scale_of(source, g);
           read_codes(source, g, span[b].codes[g]);
-        }
+        });
         span[b].terms.read(source);
       }
       add_unpacked_span<kShape>(product, span, first, count, part * kLanes);
@@ -194,9 +192,11 @@ void decode_integer_row(const uint8_t* strip, int row, int columns, float* out) 
       float min = 0;
       if constexpr (kShape.has_min) min = source.min_factor()[lane];
       if constexpr (kShape.has_min && kShape.groups > 1) min *= float(source.min(g)[lane]);
+      Words words[kShape.group_words];
+      read_codes(source, g, words);
       KT_NO_UNROLL
       for (int w = 0; w < kShape.group_words; ++w) {
-        const uint32_t codes = source.codes(g, w)[lane];
+        const uint32_t codes = words[w][lane];
         for (int i = 0; i < 4; ++i) {
           *out++ = step * float(int(codes >> 8 * i & 0xFF) - kShape.bias) - min;
         }

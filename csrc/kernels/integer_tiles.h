@@ -125,11 +125,10 @@ void tile_integer_strip(const StripProduct& product) {
   for (int b = 0; b <= reader.blocks; ++b) {
     if (b < reader.blocks) {
       const Source source{reader.block(b, 0)};
-      KT_UNROLL
-      for (int g = 0; g < kShape.groups; ++g) {
+      for_each_group<kShape>([&](int g) __attribute__((always_inline)) {
         reader.template prefetch_part<kShape.groups>(b, g);
         planes[b % 2].read_group(source, g);
-      }
+      });
       planes[b % 2].terms.read(source);
     }
     if (b > 0) add_plane_block(tiles, product, planes[(b - 1) % 2], b - 1);

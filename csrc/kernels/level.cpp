@@ -62,7 +62,10 @@ FormatKernels for_format(Format format, int columns) {
 uint32_t read_memory(const uint8_t* data, size_t bytes) {
   Words all{};
   for (size_t line = 0; line + 64 <= bytes; line += 64) {
-    prefetch_line(data + line + kPrefetchBytes);
+    constexpr size_t kRun = 4096, kWindow = kPrefetchRuns * kRun;
+    const size_t turn = line % kWindow / 64;
+    prefetch_line(data + (line / kWindow + 1) * kWindow + turn % kPrefetchRuns * kRun +
+                  turn / kPrefetchRuns * 64);
     KT_UNROLL
     for (size_t at = 0; at < 64; at += sizeof(Words)) all ^= load<Words>(data + line + at);
   }

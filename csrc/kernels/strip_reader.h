@@ -1,4 +1,4 @@
-// Walks the blocks of a strip and keeps memory busy ahead of the arithmetic.
+// Walks the blocks of a strip, and meanwhile prefetches the strip that comes next.
 #pragma once
 
 #include "formats/block.h"
@@ -7,8 +7,8 @@
 namespace kt {
 namespace {
 
-// Hardware prefetchers stop at every 4 KB boundary and cannot know which strip comes next.
-constexpr size_t kPrefetchBytes = 4096;
+// A core reads several runs of memory side by side faster than it reads one.
+constexpr unsigned kPrefetchRuns = 4;
 
 KT_INLINE void prefetch_line(const uint8_t* line) { __builtin_prefetch(line, 0, 2); }
 
@@ -22,27 +22,23 @@ class StripReader {
   explicit StripReader(const StripProduct& product)
       : blocks(product.columns / kLayout.block_columns),
         strip_(product.strip),
-        next_(product.next_strip),
-        bytes_(blocks * kBlockBytes) {}
+        next_(product.next_strip) {}
 
   KT_INLINE Block block(int index, int first_row) const {
     return {strip_ + index * kBlockBytes, first_row};
   }
 
-  // Prefetches for `bytes` of the strip that are about to be read at `offset`.
-  KT_INLINE void prefetch(size_t offset, size_t bytes) const {
-    const size_t ahead = offset + kPrefetchBytes;
+  // Prefetches as much of the next strip as one of a block's kParts. Callers spread these over the
+  // work on a block, as a burst would fill the miss queue and stall.
+  template <unsigned kParts>
+  KT_INLINE void prefetch_part(unsigned block, unsigned part) const {
+    constexpr size_t kBytes = (kBlockBytes + kParts - 1) / kParts;
+    const unsigned turn = block * kParts + part;
+    const unsigned run_turns = (blocks * kParts + kPrefetchRuns - 1) / kPrefetchRuns;
+    const uint8_t* from =
+        next_ + (turn % kPrefetchRuns * run_turns + turn / kPrefetchRuns) * kBytes;
     KT_UNROLL
-    for (size_t at = ahead; at < ahead + bytes; at += 64) {
-      prefetch_line(at < bytes_ ? strip_ + at : next_ + (at - bytes_));
-    }
-  }
-
-  // A block's prefetches are spread over its parts, as a burst would fill the miss queue and stall.
-  template <int kParts>
-  KT_INLINE void prefetch_part(int block, int part) const {
-    constexpr size_t kShare = (kBlockBytes / kParts + 63) / 64 * 64;
-    prefetch(block * kBlockBytes + part * kShare, kShare);
+    for (size_t at = 0; at < kBytes; at += 64) prefetch_line(from + at);
   }
 
   const int blocks;
@@ -50,7 +46,6 @@ class StripReader {
  private:
   const uint8_t* strip_;
   const uint8_t* next_;
-  size_t bytes_;
 };
 
 }  // namespace
