@@ -90,7 +90,7 @@ def _compare(case: Case, ours: Server, peer: Server, rounds: int) -> Iterator[di
 
 
 def _gpu_query(field: str) -> str:
-    command = ["nvidia-smi", "-i0", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
+    command = ["nvidia-smi", "--id=0", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
     return subprocess.check_output(command, text=True).strip()
 
 

@@ -94,6 +94,9 @@ class Streamer:
         self._ahead: list[tuple[_Segment, np.ndarray]] = []
         # The CPU's measured time over its predicted time, smoothed.
         self.cpu_slowness = 1.0
+        # When the copies queued so far should be done; when the last layer ended; and how long it
+        # takes from then until the next layer's routing is known.
+        self._copied_at = self._returned_at = self._pause = 0.0
 
     def give_back(self) -> None:
         if self._table is not None:
@@ -111,7 +114,11 @@ class Streamer:
         missing = (picks.counts > 0) & (addresses == 0)
         for _, group in groups:
             missing[group] = False
-        backlog = sum(len(group) for segment, group in groups if not segment.filled.query())
+        now = time.perf_counter()
+        if early:
+            self._pause += 0.3 * (now - self._returned_at - self._pause)
+        unfinished = sum(len(group) for segment, group in groups if not segment.filled.query())
+        backlog = min(unfinished, max(0.0, self._copied_at - now) * self._rates.pcie / size)
         on_cpu, predicted = self._choose_for_cpu(size, picks.counts, missing, backlog, x.nbytes)
         share = self._cpu_share.start(experts, on_cpu, x, ids, weights) if len(on_cpu) else None
         missing[on_cpu] = False
@@ -129,12 +136,16 @@ class Streamer:
             segment.consumed.record()
         # The last layer mostly runs on a few tokens only.
         if layer + 2 < len(self._layers) and np.mean(picks.counts > 0) >= _NEARLY_ALL:
-            self._copy_ahead(layer + 1, table, 1 if share else RING_SEGMENTS)
-        if share is None:
-            return picks.out
-        from_cpu, seconds = share.result()
-        self.cpu_slowness += 0.2 * (min(seconds / predicted, 4.0) - self.cpu_slowness)
-        return add_up(picks.out[:, None], from_cpu)
+            # Beside the CPU, only enough to keep PCIe busy: the rest can be shared out knowingly.
+            enough = max(self._segment_bytes, int(1.2 * self._pause * self._rates.pcie))
+            self._copy_ahead(layer + 1, table, enough if share else len(self._cache.memory))
+        out = picks.out
+        if share:
+            from_cpu, seconds = share.result()
+            self.cpu_slowness += 0.2 * (min(seconds / predicted, 4.0) - self.cpu_slowness)
+            out = add_up(out[:, None], from_cpu)
+        self._returned_at = time.perf_counter()
+        return out
 
     def _borrow(self) -> np.ndarray:
         if self._table is None:
@@ -143,7 +154,7 @@ class Streamer:
         return self._table
 
     def _choose_for_cpu(
-        self, size: int, counts: np.ndarray, missing: np.ndarray, backlog: int, input_bytes: int
+        self, size: int, counts: np.ndarray, missing: np.ndarray, backlog: float, input_bytes: int
     ) -> tuple[np.ndarray, float]:
         """The lightest experts, up to where both sides finish together, and their likely time."""
         candidates = np.flatnonzero(missing)
@@ -160,9 +171,10 @@ class Streamer:
         step = self._segment_bytes // size
         return [(next(self._ring), experts[at : at + step]) for at in range(0, len(experts), step)]
 
-    def _copy_ahead(self, layer: int, table: np.ndarray, segments: int) -> None:
+    def _copy_ahead(self, layer: int, table: np.ndarray, size: int) -> None:
         experts = self._layers[layer]
-        most = segments * (self._segment_bytes // experts.shape.bytes)
+        in_ring = RING_SEGMENTS * (self._segment_bytes // experts.shape.bytes)
+        most = min(in_ring, size // experts.shape.bytes)
         self._ahead_layer = layer
         self._ahead = self._divide(experts.shape.bytes, np.flatnonzero(table[layer] == 0)[:most])
         for segment, group in self._ahead:
@@ -172,6 +184,7 @@ class Streamer:
         assert experts.data is not None
         slots = segment.memory[: len(group) * experts.shape.bytes].view(len(group), -1)
         breaks = [0, *(np.flatnonzero(np.diff(group) != 1) + 1).tolist(), len(group)]
+        self._copied_at = max(self._copied_at, time.perf_counter()) + slots.numel() / self._rates.pcie
         with self._device.stream(self._copies):
             segment.consumed.wait()
             for start, end in itertools.pairwise(breaks):
