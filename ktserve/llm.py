@@ -4,7 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ktserve.chat.generation import Completion, Generations, Options
+from ktserve.chat.conversation import Conversation, Message
+from ktserve.chat.generation import Completion
+from ktserve.chat.options import Options
+from ktserve.chat.prompts import Prompt, Prompts
 from ktserve.chat.tokenizer import Tokenizer
 from ktserve.engine.engine import Engine
 from ktserve.errors import EngineError
@@ -21,36 +24,36 @@ class LLM:
         settings = Settings(model_path=os.fspath(model_path), **flags)
         folder = model_folder(settings)
         self._engine = Engine(settings, folder, Progress())
-        self._tokenizer = Tokenizer(folder)
-        self._generations = Generations(
-            self._tokenizer, self._engine.limits, settings.max_new_tokens
-        )
+        tokenizer = Tokenizer(folder, settings.trust_remote_code)
+        self._prompts = Prompts(tokenizer, self._engine.limits, settings)
 
     def generate(self, prompts: Sequence[str | Sequence[int]], **options: Any) -> list[Completion]:
         """Continues each prompt, given as text or as token ids. They run as one batch."""
         if isinstance(prompts, str):
             raise TypeError("generate takes a list of prompts")
-        chosen = Options(**options)
-        encoded = (self._tokenizer.encode(p) if isinstance(p, str) else list(p) for p in prompts)
-        generations = [self._generations.start(prompt, chosen) for prompt in encoded]
-        by_id = {generation.request.id: generation for generation in generations}
-        scheduler = self._engine.scheduler
+        encoded = (self._prompts.encode(p) if isinstance(p, str) else list(p) for p in prompts)
+        return self._run([Prompt(tokens) for tokens in encoded], Options(**options))
+
+    def chat(self, messages: list[dict[str, str]], **options: Any) -> Completion:
+        """The assistant's next turn, after messages that each have a role and content."""
+        turns = [Message(message["role"], message["content"]) for message in messages]
+        prompt = self._prompts.from_conversation(Conversation(messages=turns))
+        return self._run([prompt], Options(**options))[0]
+
+    def _run(self, prompts: list[Prompt], options: Options) -> list[Completion]:
+        generations = [self._prompts.start(prompt, options) for prompt in prompts]
+        by_id, engine = {each.request.id: each for each in generations}, self._engine
         try:
             for generation in generations:
-                scheduler.add(generation.request)
-            while not self._engine.idle:
-                for output in self._engine.step():
+                engine.add(generation.request)
+            while not engine.idle:
+                for output in engine.step():
                     if output.finish == "error":
                         raise EngineError(output.error)
                     by_id[output.id].push(output)
                     if by_id[output.id].completion.finish_reason:
-                        scheduler.cancel(output.id)
+                        engine.cancel(output.id)
         finally:
             for request_id in by_id:
-                scheduler.cancel(request_id)
+                engine.cancel(request_id)
         return [generation.completion for generation in generations]
-
-    def chat(self, messages: list[dict[str, Any]], **options: Any) -> Completion:
-        """The assistant's next turn."""
-        prompt = self._tokenizer.encode(self._tokenizer.render(messages), add_special_tokens=False)
-        return self.generate([prompt], **options)[0]

@@ -29,6 +29,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     gpu_experts: int | None = None
     kt_method: str | None = None
     kt_threadpool_count: int | None = None
+    force_think: bool = False
+    trust_remote_code: bool = False
+    api_key: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_certfile: str | None = None
+    web_cross_domain: bool = False
     log_level: str = "info"
 
     def __post_init__(self) -> None:
@@ -50,5 +56,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         if self.kt_method and self.kt_method.upper() not in EXPERT_BACKENDS:
             known = ", ".join(EXPERT_BACKENDS)
             raise StartupError(f"--kt_method is {self.kt_method!r}; choose from {known}")
+        if self.api_key == "":
+            raise StartupError("--api_key is empty; give a key, or leave the flag out")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise StartupError("--ssl_keyfile needs --ssl_certfile")
         if self.port > 65535:
             raise StartupError(f"--port is {self.port}; give a number up to 65535")

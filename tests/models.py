@@ -21,7 +21,7 @@ TINY = synthetic.Shape(
     kv_heads=2,
     head_dim=64,
     vocabulary=VOCABULARY,
-    positions=512,
+    positions=1024,
     branch_gain=0.5,
 )
 

@@ -1,5 +1,6 @@
 """A real model. KTSERVE_TEST_GGUF names a file of it that llama.cpp's own tools made."""
 
+import json
 import os
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ from ktserve import LLM
 from ktserve.settings import Settings
 from ktserve.weights.sources import model_folder
 from tests.models import load_dequantised
+from tests.scripted import Clients
 from tests.serving import running
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -63,3 +65,75 @@ def test_perplexity_is_within_a_percent_of_transformers(gguf_file):
     expected = float(torch.stack(losses).mean().exp())
     print(f"perplexity {ours:.4f} against {expected:.4f}")
     assert ours == pytest.approx(expected, rel=0.01)
+
+
+WEATHER = {
+    "name": "get_weather",
+    "description": "Get the current weather in a city",
+    "parameters": {
+        "type": "object",
+        "properties": {"city": {"type": "string"}},
+        "required": ["city"],
+    },
+}
+ASK = [{"role": "user", "content": "What is the weather in Boston?"}]
+RESULT = '{"temperature": 73, "unit": "F"}'
+
+
+@pytest.fixture(scope="module")
+def api():
+    with running("--model_path", GRANITE, "--max_new_tokens", 60) as server:
+        yield Clients(server.url)
+
+
+def test_openai_tool_loop(api):
+    request = {
+        "model": "any",
+        "temperature": 0,
+        "tools": [{"type": "function", "function": WEATHER}],
+    }
+    with api.openai.chat.completions.stream(messages=ASK, **request) as stream:
+        message = stream.get_final_completion().choices[0].message
+    [made] = message.tool_calls
+    assert "Boston" in json.loads(made.function.arguments)["city"]
+    history = [*ASK, message, {"role": "tool", "tool_call_id": made.id, "content": RESULT}]
+    answer = api.openai.chat.completions.create(messages=history, **request)
+    assert "73" in answer.choices[0].message.content
+    assert answer.usage.prompt_tokens_details.cached_tokens > 100
+
+
+def test_responses_tool_loop(api):
+    request = {"model": "any", "temperature": 0, "tools": [{"type": "function", **WEATHER}]}
+    [made] = api.openai.responses.create(input=ASK, **request).output
+    history = [
+        *ASK,
+        made,
+        {"type": "function_call_output", "call_id": made.call_id, "output": RESULT},
+    ]
+    with api.openai.responses.stream(input=history, **request) as stream:
+        assert "73" in stream.get_final_response().output_text
+
+
+def test_anthropic_tool_loop(api):
+    tool = {
+        "name": "get_weather",
+        "description": WEATHER["description"],
+        "input_schema": WEATHER["parameters"],
+    }
+    request = {"model": "any", "max_tokens": 60, "tools": [tool], "extra_body": {"temperature": 0}}
+    [use] = api.anthropic.messages.create(messages=ASK, **request).content
+    result = {"type": "tool_result", "tool_use_id": use.id, "content": RESULT}
+    history = [*ASK, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    with api.anthropic.messages.stream(messages=history, **request) as stream:
+        assert "73" in stream.get_final_text()
+
+
+def test_ollama_tool_loop_and_format(api):
+    request = {"options": {"temperature": 0}, "tools": [{"type": "function", "function": WEATHER}]}
+    message = api.ollama.chat("any", ASK, **request).message
+    history = [*ASK, message, {"role": "tool", "tool_name": "get_weather", "content": RESULT}]
+    pieces = api.ollama.chat("any", history, stream=True, **request)
+    assert "73" in "".join(piece.message.content for piece in pieces)
+    schema = WEATHER["parameters"] | {"additionalProperties": False}
+    reply = api.ollama.chat("any", QUESTION, format=schema, options={"temperature": 0})
+    assert json.loads(reply.message.content) == {"city": "Paris"}

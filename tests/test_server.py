@@ -3,14 +3,18 @@
 import json
 import signal
 import socket
+import ssl
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import openai
 import psutil
 import pytest
+import torch
 
 from benchmarks.servers import KTSERVE
 from tests.models import random_tokens
@@ -69,10 +73,10 @@ def test_concurrent_requests_and_prefix_hits(server):
 
 
 def test_the_context_limit(server):
-    fits = server.client.completions.create(prompt=[5] * 505, **FIXED)
+    fits = server.client.completions.create(prompt=[5] * 1017, **FIXED)
     assert (fits.usage.completion_tokens, fits.choices[0].finish_reason) == (7, "length")
     with pytest.raises(openai.BadRequestError) as error:
-        server.client.completions.create(prompt=[5] * 512, stream=True, **FIXED)
+        server.client.completions.create(prompt=[5] * 1024, stream=True, **FIXED)
     assert error.value.code == "context_length_exceeded"
 
 
@@ -82,12 +86,12 @@ def test_the_context_limit(server):
         ("completions", "{", None),
         ("completions", "[]", None),
         ("completions", "[" * 100000, None),
-        ("completions", '{"prompt": "a", "temperature": NaN}', "temperature"),
+        ("completions", '{"prompt": "a", "temperature": NaN}', None),
         ("completions", {"prompt": ""}, "prompt"),
         ("completions", {"prompt": [320]}, "prompt"),
         ("completions", {"prompt": [-1]}, "prompt"),
         ("completions", {"prompt": "a", "top_p": 2}, "top_p"),
-        ("completions", {"prompt": "a", "max_tokens": 0}, "max_tokens"),
+        ("completions", {"prompt": "a", "max_tokens": -1}, "max_tokens"),
         ("completions", {"prompt": "a", "seed": 10**30}, "seed"),
         ("completions", {"prompt": "a", "stop": ["x"] * 65}, "stop"),
         ("chat/completions", {"messages": []}, "messages"),
@@ -139,3 +143,113 @@ def test_health_while_loading_and_no_process_left(tiny_granite, ending):
         assert server.process.wait(30) == (0 if ending == signal.SIGTERM else -ending)
         _, alive = psutil.wait_procs(children, timeout=10)
         assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+
+def complete(server, **fields):
+    body = {"prompt": "Hi", "max_tokens": 12, "temperature": 0, "ignore_eos": True} | fields
+    reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=120)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def test_echo_scores_each_prompt_as_transformers_does(server, tiny_gguf):
+    prompts = [random_tokens(20, 40), random_tokens(21, 5)]
+    reply = complete(
+        server, prompt=prompts, n=2, echo=True, logprobs=2, max_tokens=0, return_speed=True
+    )
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (45, 0)
+    assert reply["usage"]["prefill_time"] > 0
+    for choice in reply["choices"]:
+        prompt, (first, *scores) = (
+            prompts[choice["index"] // 2],
+            choice["logprobs"]["token_logprobs"],
+        )
+        expected = tiny_gguf.logprobs(prompt)[range(len(prompt) - 1), prompt[1:]]
+        assert first is None
+        assert (torch.tensor(scores) - expected).abs().median() < 0.05
+
+
+def test_choices_differ_and_chat_has_logprobs(server):
+    reply = server.client.chat.completions.create(
+        messages=HELLO, n=3, logprobs=True, top_logprobs=2, **FIXED
+    )
+    assert len({choice.message.content for choice in reply.choices}) == 3
+    assert [len(entry.top_logprobs) for entry in reply.choices[2].logprobs.content] == [2] * 20
+
+
+def test_biases_penalties_and_stop_tokens(server):
+    def tokens(**fields):
+        return complete(server, logprobs=0, **fields)["choices"][0]["logprobs"]["tokens"]
+
+    assert set(tokens(logit_bias={"32": 100})) == {"A"}
+    # Between two equal favourites, a penalty on each use makes them take turns.
+    both = {"32": 100, "33": 100}
+    assert 4 <= tokens(logit_bias=both, frequency_penalty=2).count("A") <= 8
+    spelled = [t for t in tokens(repetition_penalty=100, max_tokens=40) if t != "\ufffd"]
+    assert len(set(spelled)) == len(spelled)
+    assert len(set(tokens(presence_penalty=2, max_tokens=40))) > len(
+        set(tokens(presence_penalty=-2, max_tokens=40))
+    )
+    assert tokens(logit_bias={"32": 100}, stop_token_ids=["32"]) == ["A"]
+    assert len(tokens(logit_bias={"319": 100}, ignore_eos=False, min_tokens=5)) == 6
+
+
+def test_a_random_model_is_held_to_schemas_and_calls(server):
+    sizes = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 2}
+    schema = {
+        "type": "object",
+        "properties": {"a": sizes},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    fields = {"model": "any", "messages": HELLO, "max_tokens": 200}
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    for choice in server.client.chat.completions.create(
+        response_format=form, n=3, **fields
+    ).choices:
+        assert len(json.loads(choice.message.content)["a"]) == 2
+    tools = [
+        {"type": "function", "function": {"name": name, "parameters": schema}} for name in "fg"
+    ]
+    [choice] = server.client.chat.completions.create(
+        tools=tools, tool_choice=tools[1], **fields
+    ).choices
+    [made] = choice.message.tool_calls
+    assert (choice.finish_reason, made.function.name) == ("tool_calls", "g")
+    assert len(json.loads(made.function.arguments)["a"]) == 2
+
+
+def test_no_generated_request_gets_a_server_error(server, tmp_path):
+    flags = "--checks not_a_server_error --seed 1 --max-examples 25"
+    flags += " --phases fuzzing --suppress-health-check all"
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
+    result = subprocess.run(
+        [*command, *flags.split()], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-3000:]
+    assert "Traceback" not in server.log()
+
+
+def test_tls(tiny_granite, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    make = [
+        "openssl",
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-keyout",
+        key,
+        "-out",
+        certificate,
+    ]
+    subprocess.run([*make, *subject], check=True, capture_output=True)
+    flags = ["--ssl_keyfile", key, "--ssl_certfile", certificate]
+    with running("--model_path", tiny_granite.folder, *flags, wait=False) as server:
+        while "Listening on https" not in server.log() and server.process.poll() is None:
+            time.sleep(0.05)
+        trusted = ssl.create_default_context(cafile=certificate)
+        reply = httpx.get(f"https://127.0.0.1:{server.port}/health", verify=trusted, timeout=60)
+        assert "status" in reply.json()

@@ -1,23 +1,19 @@
 """The FastAPI application."""
 
+from typing import Any
+
 from fastapi import FastAPI, Request, Response
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
 
+from ktserve.api import anthropic, ollama, tokens
+from ktserve.api.access import Guard, allowed_origins
+from ktserve.api.bodies import SCHEMAS
 from ktserve.api.exchange import json_response
-from ktserve.api.openai import routes as openai
-from ktserve.api.service import NotReadyError, Service
-from ktserve.errors import EngineError, RequestError
-
-_STATUSES = {RequestError: 400, ClientDisconnect: 499, EngineError: 500, NotReadyError: 503}
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        status, error = error.status_code, RequestError(error.detail)
-    else:
-        status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-    return json_response(openai.error_body(error, status), status)
+from ktserve.api.openai import chat, completions, models, responses
+from ktserve.api.refusals import STATUSES, refuse
+from ktserve.api.service import Service
 
 
 async def _health(request: Request) -> Response:
@@ -29,11 +25,28 @@ async def _health(request: Request) -> Response:
     return json_response({"status": "ok"})
 
 
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Routes read their own bodies, so FastAPI does not know those schemas."""
+        template = "#/components/schemas/{model}"
+        _, schemas = models_json_schema([(s, "validation") for s in SCHEMAS], ref_template=template)
+        return super().openapi() | {"components": {"schemas": schemas["$defs"]}}
+
+
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="ktserve", openapi_url=None)
+    app = _App(title="ktserve", docs_url=None, redoc_url=None)
     app.state.service = service
-    app.include_router(openai.router)
+    for protocol in (chat, completions, models, responses, anthropic, ollama, tokens):
+        app.include_router(protocol.router)
     app.add_api_route("/health", _health)
-    for kind in (*_STATUSES, HTTPException):
-        app.add_exception_handler(kind, _refuse)
+    for kind in (*STATUSES, HTTPException):
+        app.add_exception_handler(kind, refuse)
+    app.add_middleware(Guard, settings=service.settings)
+    # Added last, it runs first: a preflight carries no key.
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origin_regex=allowed_origins(service.settings),
+        allow_methods=["*"],
+        allow_headers=["*"],
+    )
     return app

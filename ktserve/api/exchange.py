@@ -1,40 +1,17 @@
-"""Reading request bodies, and writing responses that stop when their client leaves."""
+"""Responses that stop their work when their client leaves."""
 
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator, Awaitable, Coroutine
-from typing import Any, TypeVar
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
 
-import pydantic
-from fastapi import Request, Response
-from starlette.requests import ClientDisconnect
+from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from ktserve.errors import RequestError, one_line
-
-MOST_BODY_BYTES = 32 << 20
-
-Body = TypeVar("Body", bound=pydantic.BaseModel)
-Value = TypeVar("Value")
-
-
-async def read_body(request: Request, schema: type[Body]) -> Body:
-    """Takes the body as JSON whatever its content type says."""
-    data = bytearray()
-    async for piece in request.stream():
-        data += piece
-        if len(data) > MOST_BODY_BYTES:
-            raise RequestError(f"the body is over the limit of {MOST_BODY_BYTES >> 20} MiB")
-    try:
-        return schema.model_validate(json.loads(data))
-    except pydantic.ValidationError as error:
-        first = max(error.errors(), key=lambda each: len(each["loc"]))
-        path = [str(part) for part in first["loc"]]
-        message = f"{'.'.join(path) or 'the body'}: {first['msg']}"
-        raise RequestError(message, path[0] if path else None) from error
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"the body is not valid JSON: {one_line(error)}") from error
+# Clients give up after a silence, most of them after 300 seconds.
+KEEP_ALIVE_SECONDS = 10.0
 
 
 def to_json(value: Any) -> str:
@@ -46,44 +23,76 @@ def json_response(value: Any, status: int = 200) -> Response:
     return Response(to_json(value), status, media_type="application/json")
 
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, Value]) -> Value:
-    """Cancels `work` and raises ClientDisconnect if the client leaves first."""
+def event(value: Any) -> str:
+    return f"data: {to_json(value)}\n\n"
+
+
+def named_event(kind: str, **fields: Any) -> str:
+    return f"event: {kind}\n" + event({"type": kind, **fields})
+
+
+async def _while_connected(receive: Receive, *work: Awaitable[None]) -> None:
+    """Runs until one of `work` ends or the client leaves, and then cancels the rest."""
 
     async def disconnected() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    working, watching = asyncio.create_task(work), asyncio.create_task(disconnected())
+    tasks = [asyncio.ensure_future(each) for each in (*work, disconnected())]
     try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise ClientDisconnect
-        return working.result()
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
     finally:
-        working.cancel()
-        watching.cancel()
+        for task in tasks:
+            task.cancel()
 
 
-class EventStream(Response):
-    """Server-sent events. Starlette's stream would notice a disconnect only on its next write."""
+class Deferred(Response):
+    """JSON that takes a while to make."""
 
-    def __init__(self, events: AsyncGenerator[str, None]) -> None:
-        self._events = events
-        self.status_code = 200
-        self.background = None
-        self.media_type = "text/event-stream"
-        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+    def __init__(self, make: Callable[[], Awaitable[Any]]) -> None:
+        super().__init__()
+        self._make = make
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with contextlib.suppress(ClientDisconnect):
-            await while_connected(receive, self._write(send))
+        async def answer() -> None:
+            await json_response(await self._make())(scope, receive, send)
 
-    async def _write(self, send: Send) -> None:
-        def send_body(text: str, more: bool) -> Awaitable[None]:
-            return send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        await _while_connected(receive, answer())
+
+
+class Stream(Response):
+    """Starlette's own stream would notice a disconnect only at its next write."""
+
+    def __init__(
+        self,
+        texts: AsyncGenerator[str, None],
+        keep_alive: Callable[[], str],
+        media_type: str = "text/event-stream",
+    ) -> None:
+        self._texts, self._keep_alive = texts, keep_alive
+        self.status_code, self.background, self.media_type = 200, None, media_type
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+        self._written_at = time.monotonic()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(text: str, more: bool = True) -> None:
+            self._written_at = time.monotonic()
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        async def write_all() -> None:
+            async with contextlib.aclosing(self._texts) as texts:
+                async for text in texts:
+                    if text:
+                        await write(text)
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(self._written_at + KEEP_ALIVE_SECONDS - time.monotonic())
+                if time.monotonic() >= self._written_at + KEEP_ALIVE_SECONDS:
+                    await write(self._keep_alive())
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        async with contextlib.aclosing(self._events) as events:
-            async for event in events:
-                await send_body(event, more=True)
-        await send_body("", more=False)
+        await _while_connected(receive, write_all(), keep_alive())
+        await write("", more=False)

@@ -1,6 +1,7 @@
 """Runs the application and the engine together, and stops them together."""
 
 import asyncio
+import ipaddress
 import signal
 import socket
 
@@ -8,6 +9,7 @@ import uvicorn
 
 from ktserve.api.app import create_app
 from ktserve.api.service import Service
+from ktserve.errors import StartupError, one_line
 from ktserve.logs import log
 from ktserve.settings import Settings
 
@@ -22,13 +24,23 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
         lifespan="off",
         timeout_graceful_shutdown=_DRAIN_SECONDS,
         timeout_keep_alive=120,
+        ssl_keyfile=settings.ssl_keyfile,
+        ssl_certfile=settings.ssl_certfile,
     )
+    try:
+        config.load()
+    except OSError as error:
+        raise StartupError(
+            f"cannot use --ssl_certfile and --ssl_keyfile: {one_line(error)}"
+        ) from error
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has stopped, and the engine is stopped after that.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    url = f"{'https' if config.is_ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
+        log.warning("Anyone who can reach %s can use this server; set --api_key", url)
     log.info("Listening on %s", url)
     http = asyncio.create_task(server.serve([listener]))
     model = asyncio.create_task(

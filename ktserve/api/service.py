@@ -1,7 +1,6 @@
 """What every protocol is a view of: the model's state, and generations as streams."""
 
 import asyncio
-import contextlib
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -9,19 +8,30 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ktserve.chat.generation import Generation, Generations
+from ktserve.chat.conversation import Conversation
+from ktserve.chat.events import Event
+from ktserve.chat.generation import Generation
+from ktserve.chat.options import Options
+from ktserve.chat.prompts import Prompts
 from ktserve.chat.tokenizer import Tokenizer
 from ktserve.engine.client import EngineClient
-from ktserve.engine.messages import Loading, Ready
-from ktserve.errors import KtserveError
+from ktserve.engine.messages import Loading, Output, Ready
+from ktserve.errors import EngineError, KtserveError
 from ktserve.settings import Settings
 from ktserve.weights.sources import model_folder
+
+MOST_CHOICES = 256
+MOST_OPEN_GENERATIONS = 1024
 
 Value = TypeVar("Value")
 
 
 class NotReadyError(KtserveError):
     """The model is still loading."""
+
+
+class BusyError(KtserveError):
+    """The queue is full."""
 
 
 class Service:
@@ -33,25 +43,25 @@ class Service:
         self._client = EngineClient(settings, self._note_status)
         self._limits: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
 
-    @property
-    def generations(self) -> Generations:
+    def check_ready(self) -> None:
         if self.loading:
             raise NotReadyError(f"the model is not ready: {self.loading.phase}")
-        return self._generations
+
+    def check_room(self, generations: int) -> None:
+        if self._client.open_requests + generations > MOST_OPEN_GENERATIONS:
+            raise BusyError(f"the queue is full, with {MOST_OPEN_GENERATIONS} generations at most")
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Loads the model and serves until cancelled. Raises KtserveError if it cannot."""
         folder = await _in_daemon_thread(lambda: model_folder(self.settings))
         engine = asyncio.create_task(self._client.run(folder))
-        tokenizer = _in_daemon_thread(lambda: Tokenizer(folder))
+        tokenizer = _in_daemon_thread(lambda: Tokenizer(folder, self.settings.trust_remote_code))
         try:
             # The engine's verdict comes first, as it knows best what is wrong with a folder.
             first: list[asyncio.Future[Any]] = [engine, self._limits]
             await asyncio.wait(first, return_when=asyncio.FIRST_COMPLETED)
             if not engine.done():
-                self._generations = Generations(
-                    await tokenizer, self._limits.result(), self.settings.max_new_tokens
-                )
+                self.prompts = Prompts(await tokenizer, self._limits.result(), self.settings)
                 self.loading = None
                 on_ready()
             await engine
@@ -60,13 +70,41 @@ class Service:
             tokenizer.cancel()
             await asyncio.gather(engine, tokenizer, return_exceptions=True)
 
-    async def stream(self, generation: Generation) -> AsyncGenerator[str, None]:
-        """The text that each token adds, which may be none."""
-        async with contextlib.aclosing(self._client.generate(generation.request)) as outputs:
-            async for output in outputs:
-                yield generation.push(output)
-                if generation.completion.finish_reason:
-                    return
+    async def start(self, conversation: Conversation, options: Options) -> Generation:
+        """On another thread, as a long prompt or a large schema takes a while."""
+        self.check_room(1)
+        prompts = self.prompts
+        return await asyncio.to_thread(
+            lambda: prompts.start(prompts.from_conversation(conversation), options)
+        )
+
+    async def stream(
+        self, *generations: Generation
+    ) -> AsyncGenerator[tuple[int, list[Event]], None]:
+        """For each token, whose it is and what it adds. Closing it early cancels them all."""
+        unfinished = {generation.request.id: n for n, generation in enumerate(generations)}
+        outputs = asyncio.Queue[Output]()
+        try:
+            for generation in generations:
+                self._client.submit(generation.request, outputs)
+            while unfinished:
+                output = await outputs.get()
+                if (index := unfinished.get(output.id)) is None:
+                    continue
+                if output.finish == "error":
+                    raise EngineError(output.error)
+                events = generations[index].push(output)
+                if generations[index].completion.finish_reason:
+                    self._client.cancel(output.id)
+                    del unfinished[output.id]
+                yield index, events
+        finally:
+            for request_id in unfinished:
+                self._client.cancel(request_id)
+
+    async def finish(self, *generations: Generation) -> None:
+        async for _ in self.stream(*generations):
+            pass
 
     def _note_status(self, status: Loading | Ready) -> None:
         if isinstance(status, Loading):

@@ -7,7 +7,8 @@ from typing import Any
 
 import transformers
 
-from ktserve.errors import RequestError, StartupError, one_line
+from ktserve.chat.template import ChatTemplate
+from ktserve.errors import StartupError, one_line
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -18,10 +19,10 @@ def well_formed(text: str) -> str:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         try:
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False
+                folder, trust_remote_code=trust_remote_code
             )
             self._backend = self._tokenizer.backend_tokenizer
         # transformers raises whatever a damaged file happens to cause.
@@ -41,6 +42,13 @@ class Tokenizer:
             value = source.get("eos_token_id")
             ends += value if isinstance(value, list) else [value]
         self.end_tokens = frozenset(token for token in ends if isinstance(token, int))
+        text = self._tokenizer.chat_template
+        if isinstance(text, dict):
+            text = text.get("tool_use") or text.get("default")
+        self.template = ChatTemplate(text, self._tokenizer.special_tokens_map) if text else None
+        self._added = self._backend.get_added_tokens_decoder()
+        markers = " ".join(self.template.format.markers) if self.template else ""
+        self._unseen = {n for n, t in self._added.items() if t.special and t.content not in markers}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch form releases the GIL, so a long prompt does not stall other streams.
@@ -52,19 +60,16 @@ class Tokenizer:
     def decode(self, tokens: list[int], keep_special: bool = False) -> str:
         return self._backend.decode(tokens, skip_special_tokens=not keep_special)
 
-    def render(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        """transformers runs the template in Jinja's sandbox."""
-        if not self._tokenizer.chat_template:
-            raise RequestError("this model has no chat template; use /v1/completions", "messages")
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **options
-            )
-        # A template is a program, and fails on messages that it does not expect in any way at all.
-        except Exception as error:
-            raise RequestError(
-                f"the model's chat template refused the messages: {one_line(error)}", "messages"
-            ) from error
+    def spell(self, token: int) -> str:
+        return self.decode([token], keep_special=True)
+
+    def decode_reply(self, tokens: list[int]) -> str:
+        """Keeps only the special tokens that the reply's parser looks for."""
+        return self.decode([token for token in tokens if token not in self._unseen], True)
+
+    def added_token(self, text: str) -> int | str:
+        """The id, if the text is one of the tokens added to the vocabulary; else the text."""
+        return next((n for n, token in self._added.items() if token.content == text), text)
 
 
 def _read_json(file: Path) -> dict[str, Any]:

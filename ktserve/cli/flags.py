@@ -1,7 +1,8 @@
 """The server's flags."""
 
 import argparse
-from typing import NoReturn
+import os
+from typing import Any, NoReturn
 
 from ktserve.errors import StartupError
 from ktserve.settings import Settings
@@ -10,6 +11,12 @@ from ktserve.settings import Settings
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message}; see ktserve --help")
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+    return text.lower() == "true"
 
 
 def parse_settings(arguments: list[str]) -> Settings:
@@ -37,5 +44,13 @@ def parse_settings(arguments: list[str]) -> Settings:
     add("--kt_method", "--kt-method", metavar="NAME", help="AMXINT4 or AMXINT8 quantises experts")
     add("--kt_threadpool_count", "--kt-threadpool-count", type=int, metavar="N", help="NUMA pools")
     add("--use_cuda_graph", action=argparse.BooleanOptionalAction, help="replay decode steps (on)")
+    switch: dict[str, Any] = {"nargs": "?", "const": True, "type": _boolean, "metavar": "BOOL"}
+    add("--force_think", **switch, help="open every reply with reasoning")
+    add("--trust_remote_code", **switch, help="run a tokenizer's own code")
+    add("--api_key", metavar="KEY", help="require this key (KTSERVE_API_KEY)")
+    add("--ssl_keyfile", metavar="FILE", help="serve HTTPS with this private key")
+    add("--ssl_certfile", metavar="FILE", help="and this certificate")
+    add("--web_cross_domain", **switch, help="let any web site call a server that has no key")
     add("--log_level", choices=["debug", "info", "warning", "error"])
-    return Settings(**vars(parser.parse_args(arguments)))
+    key: dict[str, Any] = {"api_key": os.environ.get("KTSERVE_API_KEY") or None}
+    return Settings(**key | vars(parser.parse_args(arguments)))

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -66,24 +66,20 @@ class EngineClient:
             context.destroy(linger=0)
             shutil.rmtree(private, ignore_errors=True)
 
-    async def generate(self, request: Generate) -> AsyncGenerator[Output, None]:
-        """Closing the generator early cancels the request."""
+    @property
+    def open_requests(self) -> int:
+        return len(self._streams)
+
+    def submit(self, request: Generate, outputs: asyncio.Queue[Output]) -> None:
+        """Its outputs go to the queue until the last, or until it is cancelled."""
         if self._socket is None:
             raise EngineError("the engine is not running")
-        stream = self._streams[request.id] = asyncio.Queue[Output]()
-        finished = False
-        try:
-            self._send(request)
-            while not finished:
-                output = await stream.get()
-                finished = output.finish is not None
-                if output.finish == "error":
-                    raise EngineError(output.error)
-                yield output
-        finally:
-            del self._streams[request.id]
-            if not finished:
-                self._send(Cancel(request.id))
+        self._streams[request.id] = outputs
+        self._send(request)
+
+    def cancel(self, request_id: int) -> None:
+        if self._streams.pop(request_id, None):
+            self._send(Cancel(request_id))
 
     def _send(self, command: Command) -> None:
         # The queue has no limit, so this only waits if the engine is gone, which `run` reports.
@@ -120,6 +116,8 @@ class EngineClient:
                 for output in report.outputs:
                     if stream := self._streams.get(output.id):
                         stream.put_nowait(output)
+                        if output.finish:
+                            del self._streams[output.id]
             elif isinstance(report, Failed):
                 raise EngineError(report.reason)
             else:

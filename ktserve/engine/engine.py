@@ -1,11 +1,15 @@
 """The scheduler and the runner, joined. It works in any process and owns no thread."""
 
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
+from typing import Any
 
-from ktserve.engine.messages import Output, Ready
+from ktserve.engine.messages import Generate, Output, Ready
 from ktserve.engine.runner import Result, Runner
 from ktserve.engine.scheduler import Scheduler
 from ktserve.engine.sequence import Step
+from ktserve.engine.shaping import Matchers
+from ktserve.errors import one_line
 from ktserve.logs import Progress
 from ktserve.planning.blueprint import draw_blueprint
 from ktserve.planning.loader import load_model
@@ -23,25 +27,53 @@ class Engine:
         plan = make_plan(settings, machine, draw_blueprint(settings, folder, len(machine.gpus)))
         log_plan(plan)
         self.model = load_model(plan, progress, owns_thread)
-        self.limits = Ready(plan.context_tokens, plan.blueprint.config.vocab_size)
+        config, size = plan.blueprint.config, sum(b.matrices for b in plan.budgets.values())
+        self.limits = Ready(plan.context_tokens, config.vocab_size, config.model_type, size)
         self.scheduler = Scheduler(plan.kv_pages, plan.chunk_tokens, settings.max_batch_size)
         self._runner = Runner(self.model)
         self._runner.prepare(progress)
         self._running: tuple[Step, Result] | None = None
+        self._matchers = Matchers(folder, self.limits.vocabulary, settings.trust_remote_code)
+        self._preparing: dict[int, tuple[Generate, Future[Any]]] = {}
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and self._running is None
+        return self.scheduler.idle and self._running is None and not self._preparing
+
+    def add(self, request: Generate) -> None:
+        if request.grammar:
+            self._preparing[request.id] = request, self._matchers.start(request)
+        else:
+            self.scheduler.add(request)
+
+    def cancel(self, request_id: int) -> None:
+        if prepared := self._preparing.pop(request_id, None):
+            prepared[1].cancel()
+        self.scheduler.cancel(request_id)
 
     def step(self) -> list[Output]:
         """Finishes one step. Where it can, it first launches the next, so the GPU never waits."""
+        refusals = self._admit_prepared()
         current = self._running or self._launch()
         run_ahead = self._runner.runs_ahead and self.scheduler.can_run_ahead
         self._running = self._launch() if current and run_ahead else None
         outputs = self.scheduler.finish(current[0], current[1]()) if current else []
         if self.idle:
             self._runner.rest()
-        return outputs
+        return refusals + outputs
+
+    def _admit_prepared(self) -> list[Output]:
+        if self._preparing and self.scheduler.idle:
+            wait([matcher for _, matcher in self._preparing.values()], 0.005, FIRST_COMPLETED)
+        refusals = []
+        for request, matcher in [pair for pair in self._preparing.values() if pair[1].done()]:
+            del self._preparing[request.id]
+            if error := matcher.exception():
+                reason = f"the schema cannot be enforced: {one_line(error)}"
+                refusals.append(Output(request.id, finish="error", error=reason))
+            else:
+                self.scheduler.add(request, matcher.result())
+        return refusals
 
     def _launch(self) -> tuple[Step, Result] | None:
         step = self.scheduler.schedule()

@@ -13,6 +13,11 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_k: int = 0
     min_p: float = 0.0
     seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
     # How many alternatives to report with each token's log-probability; None reports nothing.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -24,6 +29,19 @@ class Generate(Struct, tag=True, frozen=True, kw_only=True):
     max_tokens: int
     sampling: Sampling
     stop_tokens: frozenset[int] = frozenset()
+    grammar: str | None = None  # In llguidance's Lark syntax.
+    grammar_ends: list[int] = []  # The tokens that may follow a complete text.
+
+    @property
+    def needs_history(self) -> bool:
+        """Whether a draw depends on the tokens before it by more than their logits."""
+        sampling = self.sampling
+        penalties = (
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            sampling.repetition_penalty - 1,
+        )
+        return bool(self.grammar) or any(penalties)
 
 
 class Cancel(Struct, tag=True):
@@ -60,6 +78,8 @@ class Loading(Struct, tag=True):
 class Ready(Struct, tag=True):
     context_tokens: int
     vocabulary: int
+    family: str
+    weight_bytes: int
 
 
 class Failed(Struct, tag=True):

@@ -33,9 +33,9 @@ def _serve(engine: "Engine", socket: zmq.Socket, send: Callable[[Report], None])
         while engine.idle or socket.poll(0):
             command = decoder.decode(socket.recv())
             if isinstance(command, Cancel):
-                engine.scheduler.cancel(command.id)
+                engine.cancel(command.id)
             else:
-                engine.scheduler.add(command)
+                engine.add(command)
             if engine.idle:
                 engine.step()
         if outputs := engine.step():

@@ -9,6 +9,7 @@ from ktserve.engine.messages import Generate, Logprobs, Sampling
 from ktserve.engine.packing import Packer
 from ktserve.engine.sampler import log_probabilities, sample
 from ktserve.engine.sequence import Chunk, Sample, Sequence, Step
+from ktserve.engine.shaping import shape_logits
 from ktserve.errors import one_line
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.staging import HEAD_ROWS, MOST_RECORDED_TOKENS
@@ -91,7 +92,11 @@ class Runner:
         logprobs: list[Logprobs | None] = [None] * len(chunks)
         if chunks:
             settings = [chunk.sequence.request.sampling for chunk in chunks]
-            tokens.copy_(sample(logits, settings, [chunk.end for chunk in chunks]))
+            # Log-probabilities are the model's own, so shaping must leave those logits alone.
+            shaped = logits.clone() if any(s.logprobs is not None for s in settings) else logits
+            for row, chunk in enumerate(chunks):
+                shape_logits(shaped[row], chunk)
+            tokens.copy_(sample(shaped, settings, [chunk.end for chunk in chunks]))
             for row, each in enumerate(settings):
                 if each.logprobs is not None:
                     [logprobs[row]] = log_probabilities(

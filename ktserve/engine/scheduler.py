@@ -35,11 +35,12 @@ class Scheduler:
         return (
             (not self.waiting or len(self.running) >= self._max_sequences)
             and self.pool.available >= len(self.running)
+            and not any(sequence.request.needs_history for sequence in self.running)
             and all(s.awaited or not s.uncomputed for s in self.running)
         )
 
-    def add(self, request: Generate) -> None:
-        self._by_id[request.id] = Sequence(request)
+    def add(self, request: Generate, matcher: object = None) -> None:
+        self._by_id[request.id] = Sequence(request, matcher)
         self.waiting.append(self._by_id[request.id])
 
     def cancel(self, request_id: int) -> None:
@@ -137,7 +138,7 @@ class Scheduler:
         sequence.awaited -= 1
         sequence.tokens.append(sample.token)
         if sample.token < 0:
-            output = Output(request.id, finish="error", error="the model's logits are not finite")
+            output = Output(request.id, finish="error", error=sequence.failure)
         elif sample.token in request.stop_tokens:
             output.finish = "stop"
         elif sequence.generated >= request.max_tokens:

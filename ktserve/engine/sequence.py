@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ktserve.engine.messages import Generate, Logprobs
 from ktserve.engine.pages import page_key
@@ -12,8 +12,11 @@ from ktserve.settings import PAGE_TOKENS
 class Sequence:
     """Tokens known against tokens computed. Both count those in steps that are still running."""
 
-    def __init__(self, request: Generate) -> None:
+    def __init__(self, request: Generate, matcher: Any = None) -> None:
         self.request = request
+        self.matcher = matcher  # Its grammar's, which has seen `matched` generated tokens.
+        self.matched = 0
+        self.failure = "the model's logits are not finite"  # Reported if a draw fails.
         self.tokens = list(request.prompt)
         self.awaited = 0  # Tokens that running steps are sampling.
         self.sample_row = 0  # Where the newest of them is, among its step's samples.

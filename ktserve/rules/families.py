@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ktserve.errors import StartupError
+from ktserve.rules.folder import rules_folder
 from ktserve.rules.reader import read_document
 
 
@@ -14,13 +15,6 @@ class Family:
     gguf_architecture: str
     # Whether GGUF files hold query and key rows in adjacent rotary pairs.
     gguf_pairs_rotary_rows: bool
-
-
-def rules_folder() -> Path:
-    """The checkout's own folder when run from one, else the copy that the wheel holds."""
-    here = Path(__file__).parent
-    checkout = here.parents[1]
-    return (checkout if (checkout / "csrc").is_dir() else here) / "optimize_rules"
 
 
 def families() -> list[Family]:

@@ -15,7 +15,9 @@ def model_folder(settings: Settings) -> Path:
     """Downloads what is needed if the path is a Hugging Face id."""
     folder = Path(settings.model_path).expanduser()
     if not folder.exists():
-        folder = _download(settings.model_path, with_weights=settings.gguf_path is None)
+        extra = ["*.py"] * settings.trust_remote_code
+        extra += ["model*.safetensors"] * (settings.gguf_path is None)
+        folder = _download(settings.model_path, _DESCRIPTION_FILES + extra)
     if not (folder / "config.json").is_file():
         raise StartupError(
             f"{folder} has no config.json; --model_path takes the model's Hugging Face folder or "
@@ -24,8 +26,7 @@ def model_folder(settings: Settings) -> Path:
     return folder
 
 
-def _download(repository: str, with_weights: bool) -> Path:
-    patterns = _DESCRIPTION_FILES + (["model*.safetensors"] if with_weights else [])
+def _download(repository: str, patterns: list[str]) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
     except HFValidationError as error:

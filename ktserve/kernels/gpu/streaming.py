@@ -184,7 +184,9 @@ class Streamer:
         assert experts.data is not None
         slots = segment.memory[: len(group) * experts.shape.bytes].view(len(group), -1)
         breaks = [0, *(np.flatnonzero(np.diff(group) != 1) + 1).tolist(), len(group)]
-        self._copied_at = max(self._copied_at, time.perf_counter()) + slots.numel() / self._rates.pcie
+        self._copied_at = (
+            max(self._copied_at, time.perf_counter()) + slots.numel() / self._rates.pcie
+        )
         with self._device.stream(self._copies):
             segment.consumed.wait()
             for start, end in itertools.pairwise(breaks):
