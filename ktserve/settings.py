@@ -29,6 +29,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     gpu_experts: int | None = None
     kt_method: str | None = None
     kt_threadpool_count: int | None = None
+    stall_seconds: float = 600.0
     force_think: bool = False
     trust_remote_code: bool = False
     api_key: str | None = None
@@ -47,6 +48,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             "max_new_tokens": 1,
             "gpu_memory_gb": 0.001,
             "gpu_experts": 0,
+            "stall_seconds": 1,
             "kt_threadpool_count": 1,
         }
         for name, bound in least.items():

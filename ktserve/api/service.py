@@ -17,6 +17,7 @@ from ktserve.chat.tokenizer import Tokenizer
 from ktserve.engine.client import EngineClient
 from ktserve.engine.messages import Loading, Output, Ready
 from ktserve.errors import EngineError, KtserveError
+from ktserve.logs import log
 from ktserve.settings import Settings
 from ktserve.weights.sources import model_folder
 
@@ -54,7 +55,7 @@ class Service:
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Loads the model and serves until cancelled. Raises KtserveError if it cannot."""
         folder = await _in_daemon_thread(lambda: model_folder(self.settings))
-        engine = asyncio.create_task(self._client.run(folder))
+        engine = asyncio.create_task(self._client.supervise(folder))
         tokenizer = _in_daemon_thread(lambda: Tokenizer(folder, self.settings.trust_remote_code))
         try:
             # The engine's verdict comes first, as it knows best what is wrong with a folder.
@@ -109,6 +110,9 @@ class Service:
     def _note_status(self, status: Loading | Ready) -> None:
         if isinstance(status, Loading):
             self.loading = status
+        elif self._limits.done():
+            self.prompts.limits, self.loading = status, None
+            log.info("Ready again")
         else:
             self._limits.set_result(status)
 

@@ -44,6 +44,12 @@ def parse_settings(arguments: list[str]) -> Settings:
     add("--kt_method", "--kt-method", metavar="NAME", help="AMXINT4 or AMXINT8 quantises experts")
     add("--kt_threadpool_count", "--kt-threadpool-count", type=int, metavar="N", help="NUMA pools")
     add("--use_cuda_graph", action=argparse.BooleanOptionalAction, help="replay decode steps (on)")
+    add(
+        "--stall_seconds",
+        type=float,
+        metavar="S",
+        help="how long without progress is a fault (600)",
+    )
     switch: dict[str, Any] = {"nargs": "?", "const": True, "type": _boolean, "metavar": "BOOL"}
     add("--force_think", **switch, help="open every reply with reasoning")
     add("--trust_remote_code", **switch, help="run a tokenizer's own code")

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -27,11 +28,16 @@ from ktserve.engine.messages import (
     Ready,
     Report,
 )
+from ktserve.engine.watchdog import STALLED_STATUS
 from ktserve.errors import EngineError
+from ktserve.logs import log
 from ktserve.settings import Settings
 
 # The address of a Unix socket holds 107 bytes.
 _LONGEST_TEMPORARY_FOLDER = 70
+# Failures count as a run until the engine has stayed up this long.
+_STEADY_SECONDS = 600
+MOST_RESTARTS = 4
 
 
 class EngineClient:
@@ -40,8 +46,9 @@ class EngineClient:
         self._on_status = on_status
         self._streams: dict[int, asyncio.Queue[Output]] = {}
         self._socket: zmq.asyncio.Socket | None = None
+        self._ready_at: float | None = None
 
-    async def run(self, folder: Path) -> NoReturn:
+    async def _run(self, folder: Path) -> NoReturn:
         """Serves until cancelled. Raises EngineError if the engine fails or ends."""
         fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
         private = tempfile.mkdtemp(prefix="ktserve-", dir=None if fits else "/tmp")
@@ -61,10 +68,32 @@ class EngineClient:
             self._socket = None
             for request_id, stream in self._streams.items():
                 stream.put_nowait(Output(request_id, finish="error", error=reason))
+            self._streams.clear()
             with process:
                 process.kill()
             context.destroy(linger=0)
             shutil.rmtree(private, ignore_errors=True)
+
+    async def supervise(self, folder: Path) -> NoReturn:
+        """Restarts an engine that fails once it has been ready. Raises EngineError on giving up."""
+        failures = 0
+        while True:
+            self._ready_at = None
+            try:
+                await self._run(folder)
+            except EngineError as error:
+                if self._ready_at is None and not failures:
+                    raise
+                steady = self._ready_at and time.monotonic() - self._ready_at > _STEADY_SECONDS
+                failures = 1 if steady else failures + 1
+                if failures > MOST_RESTARTS:
+                    raise EngineError(
+                        f"{error}; giving up after {MOST_RESTARTS} restarts"
+                    ) from error
+                pause = 2 ** (failures - 1)
+                log.error("Restarting in %d s: %s", pause, error)
+                self._on_status(Loading("restarting the engine", 0.0))
+                await asyncio.sleep(pause)
 
     @property
     def open_requests(self) -> int:
@@ -82,7 +111,7 @@ class EngineClient:
             self._send(Cancel(request_id))
 
     def _send(self, command: Command) -> None:
-        # The queue has no limit, so this only waits if the engine is gone, which `run` reports.
+        # The queue has no limit, so this only waits if the engine is gone, which `_run` reports.
         if self._socket is not None:
             self._socket.send(msgspec.msgpack.encode(command))
 
@@ -123,12 +152,15 @@ class EngineClient:
             else:
                 # The connection no longer needs its name, and a kill now leaves nothing behind.
                 shutil.rmtree(private, ignore_errors=True)
+                self._ready_at = time.monotonic() if isinstance(report, Ready) else None
                 self._on_status(report)
 
 
 def _describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
         return "the engine was killed, probably because the machine ran out of memory"
+    if status == STALLED_STATUS:
+        return "the engine stalled; the log says where, and --stall_seconds gives it longer"
     if status < 0:
         return f"the engine crashed: {signal.strsignal(-status)}"
     return f"the engine exited with status {status}"

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 import zmq
 
-from ktserve.engine.messages import Cancel, Command, Failed, Loading, Outputs, Report
+from ktserve.engine.messages import Cancel, Command, Failed, Loading, Output, Outputs, Report
+from ktserve.engine.watchdog import Watchdog
 from ktserve.errors import KtserveError, one_line
 from ktserve.logs import Progress, log, log_to_stderr
 from ktserve.settings import Settings
@@ -27,17 +28,24 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
-def _serve(engine: "Engine", socket: zmq.Socket, send: Callable[[Report], None]) -> NoReturn:
+def _serve(
+    engine: "Engine", socket: zmq.Socket, send: Callable[[Report], None], watchdog: Watchdog
+) -> NoReturn:
     decoder = msgspec.msgpack.Decoder(Command)
     while True:
         while engine.idle or socket.poll(0):
+            watchdog.note(None)
             command = decoder.decode(socket.recv())
             if isinstance(command, Cancel):
                 engine.cancel(command.id)
+            elif len(command.prompt) + command.max_tokens > engine.limits.context_tokens:
+                reason = "the engine has restarted with a shorter context"
+                send(Outputs([Output(command.id, finish="error", error=reason)]))
             else:
                 engine.add(command)
             if engine.idle:
                 engine.step()
+        watchdog.note("running a step")
         if outputs := engine.step():
             send(Outputs(outputs))
 
@@ -58,14 +66,19 @@ def main(address: str, folder: str) -> None:
     def send(report: Report) -> None:
         socket.send(msgspec.msgpack.encode(report))
 
+    def report_progress(phase: str, share: float) -> None:
+        watchdog.note(phase)
+        send(Loading(phase, share))
+
     try:
-        progress = Progress(lambda phase, share: send(Loading(phase, share)))
+        watchdog = Watchdog(settings.stall_seconds)
+        progress = Progress(report_progress)
         progress.begin("starting the engine")
         from ktserve.engine.engine import Engine
 
         engine = Engine(settings, Path(folder), progress, owns_thread=True)
         send(engine.limits)
-        _serve(engine, socket, send)
+        _serve(engine, socket, send, watchdog)
     except KtserveError as error:
         send(Failed(str(error)))
     except Exception as error:
