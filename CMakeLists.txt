@@ -21,6 +21,7 @@ endif()
 nanobind_add_module(_native NOMINSIZE
   csrc/module.cpp
   csrc/ops/attention.cpp
+  csrc/ops/delta.cpp
   csrc/ops/experts.cpp
   csrc/ops/linear.cpp
   csrc/ops/quantise.cpp

@@ -22,10 +22,10 @@ import torch
 
 from benchmarks import report
 from benchmarks.blocks import dequantise, random_rows
-from benchmarks.reference import relative_error, routed_experts
 from ktserve.kernels.cpu.extension import choose_level
 from ktserve.kernels.cpu.kernels import CpuKernels
 from ktserve.kernels.matrices import ExpertShape
+from ktserve.kernels.references import relative_error, routed_experts
 from ktserve.weights.tensors import StoredExpert, StoredTensor
 
 TOP_K = 8
@@ -174,7 +174,7 @@ def _measure(shape: str, name: str, arguments: argparse.Namespace, ours: bool) -
     stored = random_layer(layer, "BF16" if name == "INT4" else name)
     results: dict[Any, Any] = {}
     if ours:
-        used = [StoredExpert(*(t.quantised(4) for t in e)) if name == "INT4" else e for e in stored]
+        used = [e.quantised(4) if name == "INT4" else e for e in stored]
         side, kernels = ktserve_side(used, layer.copies, arguments.threads)
         results |= {"ram": ram_rate(kernels), "bytes": ExpertShape.of(used[0]).bytes}
     else:

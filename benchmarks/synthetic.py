@@ -18,12 +18,15 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.blocks import random_rows
+from ktserve.weights.files import gets_more_bits
 from ktserve.weights.gguf_files import Reader
 
 # Every embedding has this mean, through which a router row can favour its expert for all tokens.
 _EMBEDDING_MEAN = 0.5
 # The spread of those favours at which an LRU over a quarter of 128 experts hits 75% of the time.
 _SKEW = 1.07
+# Larger tensors repeat their rows, out of step with their experts.
+_MOST_DISTINCT_ROWS = 299_992
 _END = "<|endoftext|>"
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
@@ -45,7 +48,7 @@ class Shape:
     expert_format: str | None = None  # In place of the mix of Q4_K_M.
 
 
-class _Tensor(NamedTuple):
+class Tensor(NamedTuple):
     name: str
     format_name: str
     shape: tuple[int, ...]
@@ -53,24 +56,21 @@ class _Tensor(NamedTuple):
     mean: float = 0.0
 
 
-def _tensors(shape: Shape) -> Iterator[_Tensor]:
-    def matrix(name: str, format_name: str, *sizes: int, gain: float = 1.0) -> _Tensor:
-        return _Tensor(f"{name}.weight", format_name, sizes, gain * sizes[-1] ** -0.5)
+def _tensors(shape: Shape) -> Iterator[Tensor]:
+    def matrix(name: str, format_name: str, *sizes: int, gain: float = 1.0) -> Tensor:
+        return Tensor(f"{name}.weight", format_name, sizes, gain * sizes[-1] ** -0.5)
 
-    def norm(name: str, width: int) -> _Tensor:
-        return _Tensor(f"{name}.weight", "F32", (width,), 0.02, 1.0)
+    def norm(name: str, width: int) -> Tensor:
+        return Tensor(f"{name}.weight", "F32", (width,), 0.02, 1.0)
 
     hidden, inner, experts, gain = shape.hidden, shape.inner, shape.experts, shape.branch_gain
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     chosen = shape.expert_format
-    yield _Tensor("token_embd.weight", "Q4_K", (shape.vocabulary, hidden), 1.0, _EMBEDDING_MEAN)
+    yield Tensor("token_embd.weight", "Q4_K", (shape.vocabulary, hidden), 1.0, _EMBEDDING_MEAN)
     yield norm("output_norm", hidden)
     yield matrix("output", "Q6_K", shape.vocabulary, hidden)
     for layer in range(shape.layers):
-        # Q4_K_M gives more bits to the first and last eighth of the layers, and to every third.
-        eighth, block = shape.layers // 8, f"blk.{layer}"
-        inside = eighth <= layer < 7 * shape.layers // 8
-        better = "Q4_K" if inside and (layer - eighth) % 3 != 2 else "Q6_K"
+        block, better = f"blk.{layer}", "Q6_K" if gets_more_bits(layer, shape.layers) else "Q4_K"
         yield norm(f"{block}.attn_norm", hidden)
         yield matrix(f"{block}.attn_q", "Q4_K", queries, hidden)
         yield matrix(f"{block}.attn_k", "Q4_K", keys, hidden)
@@ -94,7 +94,12 @@ def write_model(folder: Path, shape: Shape, skewed: bool = False) -> Path:
     file = folder / "synthetic-Q4_K_M.gguf"
     writer = gguf.GGUFWriter(file, "qwen3moe")
     _describe(writer, shape, write_tokenizer(folder, shape.vocabulary))
-    tensors = list(_tensors(shape))
+    write_tensors(writer, list(_tensors(shape)))
+    set_routing(file, skewed)
+    return file
+
+
+def write_tensors(writer: gguf.GGUFWriter, tensors: list[Tensor]) -> None:
     for name, format_name, sizes, _, _ in tensors:
         kind = gguf.GGMLQuantizationType[format_name]
         byte_shape = gguf.quant_shape_to_byte_shape(sizes, kind)
@@ -108,14 +113,12 @@ def write_model(folder: Path, shape: Shape, skewed: bool = False) -> Path:
     for tensor in tensors:
         rows, key = int(np.prod(tensor.shape[:-1])), tensor[1:]
         if key not in pools:
-            pools[key] = random_rows(
-                rng, tensor.format_name, rows + 997, tensor.shape[-1], *key[2:]
-            )
+            count = min(rows, _MOST_DISTINCT_ROWS) + 997
+            pool = random_rows(rng, tensor.format_name, count, tensor.shape[-1], *key[2:])
+            pools[key] = np.resize(pool, (rows + 997, pool.shape[1]))
         first = rng.integers(997)
         writer.write_tensor_data(pools[key][first : first + rows])
     writer.close()
-    set_routing(file, skewed)
-    return file
 
 
 def set_routing(file: Path, skewed: bool) -> None:
@@ -182,6 +185,10 @@ def _describe(writer: gguf.GGUFWriter, shape: Shape, tokens: list[str]) -> None:
     writer.add_value_length(shape.head_dim)
     writer.add_rope_freq_base(1e6)
     writer.add_layer_norm_rms_eps(1e-6)
+    describe_tokenizer(writer, tokens)
+
+
+def describe_tokenizer(writer: gguf.GGUFWriter, tokens: list[str]) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list(tokens)

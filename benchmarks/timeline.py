@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.reference import relative_error, routed_experts
+from ktserve.kernels.references import relative_error, routed_experts
 from ktserve.llm import LLM
 from ktserve.logs import log_to_stderr
 from ktserve.operators import Experts

@@ -12,6 +12,7 @@
 
 #include "formats/codebooks.h"
 #include "ops/attention.h"
+#include "ops/delta.h"
 #include "ops/linear.h"
 #include "ops/quantise.h"
 #include "ops/strips.h"
@@ -99,7 +100,14 @@ void bind_runtime(nb::module_& m) {
 
 void bind_weights(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix").def(nb::new_(&make_matrix));
-  nb::class_<Experts>(m, "Experts").def(nb::init<std::vector<Experts::Expert>>());
+  nb::class_<Experts>(m, "Experts")
+      .def(nb::new_([](std::vector<Experts::Expert> experts, std::vector<uintptr_t> biases,
+                       float alpha, float limit) {
+        std::vector<const float*> arrays;
+        for (uintptr_t address : biases) arrays.push_back(at(address));
+        return new Experts(std::move(experts), std::move(arrays), {alpha, limit});
+      }))
+      .def("picks", &Experts::picks);
   m.def("interleave", [](Matrix source, uintptr_t strips) {
     return Call{[=](Context& c) { interleave(c, source, at(strips)); }};
   });
@@ -126,46 +134,75 @@ void bind_weights(nb::module_& m) {
 }
 
 void bind_rowwise(nb::module_& m) {
-  m.def("add_and_norm",
-        [](uintptr_t residual, uintptr_t branch, float branch_scale, uintptr_t weight,
-           float epsilon, float gain, int tokens, int width, uintptr_t out) {
-          return Call{[=](Context& c) {
-            add_and_norm(c, at(residual), at(branch), branch_scale, {at(weight), epsilon}, gain,
-                         tokens, width, at(out));
-          }};
-        });
+  m.def("add_and_norm", [](uintptr_t residual, uintptr_t branch, float branch_scale, Norm norm,
+                           float gain, int tokens, int width, uintptr_t out) {
+    return Call{[=](Context& c) {
+      add_and_norm(c, at(residual), at(branch), branch_scale, norm, gain, tokens, width, at(out));
+    }};
+  });
   m.def("swiglu", [](uintptr_t gate_up, int tokens, int width, uintptr_t out) {
     return Call{[=](Context& c) { swiglu(c, at(gate_up), tokens, width, at(out)); }};
   });
-  m.def("route", [](uintptr_t logits, int tokens, int experts, int top_k, bool renormalise,
+  nb::class_<Routing>(m, "Routing").def(nb::init<int, bool, bool, float, int, int, bool>());
+  m.def("route", [](uintptr_t logits, uintptr_t bias, int tokens, int experts, Routing routing,
                     uintptr_t ids, uintptr_t weights) {
     return Call{[=](Context& c) {
-      route(c, at(logits), tokens, experts, top_k, renormalise, at(ids), at(weights));
+      route(c, at(logits), at(bias), tokens, experts, routing, at(ids), at(weights));
     }};
+  });
+  m.def("normalise", [](Rows x, Norm norm, int tokens, int width, Rows out) {
+    return Call{[=](Context& c) { normalise(c, x, norm, tokens, width, out); }};
+  });
+  m.def("add_gated", [](uintptr_t sum, uintptr_t x, uintptr_t gates, int tokens, int width) {
+    return Call{[=](Context& c) { add_gated(c, at(sum), at(x), at(gates), tokens, width); }};
   });
 }
 
-void bind_attention(nb::module_& m) {
+void bind_operands(nb::module_& m) {
+  nb::class_<Rows>(m, "Rows").def(
+      nb::new_([](uintptr_t data, size_t stride) { return Rows{at(data), stride}; }));
+  nb::class_<Norm>(m, "Norm").def(
+      nb::new_([](uintptr_t weight, float epsilon) { return Norm{at(weight), epsilon}; }));
+  nb::class_<Rotary>(m, "Rotary").def(nb::new_([](uintptr_t angles, int width) {
+    return Rotary{at(angles), width};
+  }));
+  nb::class_<KvPages>(m, "KvPages")
+      .def(nb::new_(
+          [](uintptr_t keys, uintptr_t values, int bits, int heads, int key_dim, int value_dim) {
+            return KvPages{at(keys), at(values), bits, heads, key_dim, value_dim};
+          }));
   nb::class_<PackedBatch>(m, "PackedBatch")
       .def(nb::new_([](int tokens, int sequences, uintptr_t positions, uintptr_t slots,
-                       uintptr_t token_starts, uintptr_t page_starts, uintptr_t pages) {
+                       uintptr_t token_starts, uintptr_t page_starts, uintptr_t pages,
+                       uintptr_t states) {
         return PackedBatch{tokens,           sequences,       at(positions), at(slots),
-                           at(token_starts), at(page_starts), at(pages)};
+                           at(token_starts), at(page_starts), at(pages),     at(states)};
       }));
-  nb::class_<AttentionLayer>(m, "AttentionLayer")
-      .def(nb::new_([](uintptr_t keys, uintptr_t values, int kv_heads, int head_dim,
-                       int query_heads, float scale, uintptr_t angles, uintptr_t query_norm,
-                       uintptr_t key_norm, float epsilon) {
-        return AttentionLayer{{at(keys), at(values), kv_heads, head_dim},
-                              query_heads,
-                              scale,
-                              at(angles),
-                              {at(query_norm), epsilon},
-                              {at(key_norm), epsilon}};
-      }));
-  m.def("attention", [](AttentionLayer layer, PackedBatch batch, uintptr_t qkv, uintptr_t out) {
+}
+
+void bind_mixers(nb::module_& m) {
+  m.def("attention", [](KvPages cache, int heads, float scale, Rotary rotary, Norm query_norm,
+                        Norm key_norm, int window, uintptr_t sinks, bool gated, PackedBatch batch,
+                        uintptr_t qkv, uintptr_t out) {
+    const AttentionLayer layer{cache,    heads,  scale,     rotary, query_norm,
+                               key_norm, window, at(sinks), gated};
     return Call{[=](Context& c) { attention(c, layer, batch, at(qkv), at(out)); }};
   });
+  m.def("latent_attention", [](KvPages cache, int heads, float scale, Rotary rotary, Norm norm,
+                               Matrix key_up, Matrix value_up, PackedBatch batch, Rows queries,
+                               Rows latents, uintptr_t out) {
+    const LatentLayer layer{cache, heads, scale, rotary, norm, key_up, value_up};
+    return Call{[=](Context& c) { latent_attention(c, layer, batch, queries, latents, at(out)); }};
+  });
+  m.def("delta_net",
+        [](int key_heads, int value_heads, int key_dim, int value_dim, bool tiled_heads, int taps,
+           uintptr_t filter, uintptr_t rates, uintptr_t rate_biases, Norm norm, uintptr_t histories,
+           uintptr_t states, PackedBatch batch, uintptr_t qkvz, uintptr_t ba, uintptr_t out) {
+          const DeltaLayer layer{key_heads,       value_heads, key_dim,       value_dim,
+                                 tiled_heads,     taps,        at(filter),    at(rates),
+                                 at(rate_biases), norm,        at(histories), at(states)};
+          return Call{[=](Context& c) { delta_net(c, layer, batch, at(qkvz), at(ba), at(out)); }};
+        });
 }
 
 void bind_handoff(nb::module_& m) {
@@ -197,7 +234,8 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   kt::bind_runtime(m);
   kt::bind_weights(m);
+  kt::bind_operands(m);
   kt::bind_rowwise(m);
-  kt::bind_attention(m);
+  kt::bind_mixers(m);
   kt::bind_handoff(m);
 }

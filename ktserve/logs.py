@@ -14,7 +14,7 @@ def log_to_stderr(level: str) -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     log.handlers = [handler]
     log.propagate = False
-    log.setLevel(level.upper())
+    log.setLevel(logging.getLevelNamesMapping().get(level.upper(), logging.INFO))
 
 
 def gigabytes(size: float) -> str:

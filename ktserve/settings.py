@@ -1,5 +1,8 @@
 """Everything a user can set. `None` means that the plan chooses a value for the machine."""
 
+import re
+from pathlib import Path
+
 import msgspec
 
 from ktserve.errors import StartupError
@@ -8,12 +11,48 @@ PAGE_TOKENS = 16
 
 # KTransformers' names for its expert kernels, and the bits that each quantises to while loading.
 EXPERT_BACKENDS = {"AMXINT4": 4, "AMXINT8": 8, "MOE_INT4": 4, "MOE_INT8": 8} | dict.fromkeys(
-    ["LLAMAFILE", "AMXBF16", "BF16", "FP8", "FP8_PERCHANNEL", "RAWINT4", "GPTQ_INT4", "MXFP4"], 0
+    [
+        "LLAMAFILE",
+        "AMXBF16",
+        "BF16",
+        "FP8",
+        "FP8_PERCHANNEL",
+        "RAWINT4",
+        "GPTQ_INT4",
+        "MXFP4",
+        "MXFP8",
+    ],
+    0,
 )
+
+KV_CACHE_BITS = {"float16": 16, "int8": 8, "int4": 4}
+
+_MOST = 2**31 - 1
+_RANGES: dict[str, tuple[float, float]] = {
+    "port": (0, 65535),
+    "cpu_infer": (1, _MOST),
+    "cache_lens": (PAGE_TOKENS, _MOST),
+    "chunk_size": (1, _MOST),
+    "max_batch_size": (1, 4096),
+    "max_new_tokens": (1, _MOST),
+    "max_model_len": (PAGE_TOKENS, _MOST),
+    "temperature": (0, 100),
+    "top_p": (0.000001, 1),
+    "top_k": (-1, _MOST),
+    "tensor_parallel_size": (1, _MOST),
+    "gpu_memory_utilization": (0.001, 1),
+    "gpu_memory_gb": (0.001, _MOST),
+    "gpu_experts": (0, _MOST),
+    "gpu_experts_ratio": (0, 1),
+    "prefix_cache_ram_gb": (0, _MOST),
+    "prefix_cache_disk_gb": (0, _MOST),
+    "stall_seconds": (1, _MOST),
+    "kt_threadpool_count": (1, _MOST),
+}
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    model_path: str
+    model_path: str | None = None
     gguf_path: str | None = None
     optimize_config_path: str | None = None
     model_name: str | None = None
@@ -25,8 +64,22 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_batch_size: int = 8
     max_new_tokens: int | None = None
     use_cuda_graph: bool = True
+    max_model_len: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    device: str = "cuda"
+    tensor_parallel_size: int | None = None
+    gpu_memory_utilization: float | None = None
     gpu_memory_gb: float | None = None
     gpu_experts: int | None = None
+    gpu_experts_ratio: float | None = None
+    attention_backend: str = "triton"
+    kv_cache_dtype: str = "float16"
+    prefix_caching: bool = True
+    prefix_cache_dir: str | None = None
+    prefix_cache_ram_gb: float | None = None
+    prefix_cache_disk_gb: float = 20.0
     kt_method: str | None = None
     kt_threadpool_count: int | None = None
     stall_seconds: float = 600.0
@@ -39,28 +92,35 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     log_level: str = "info"
 
     def __post_init__(self) -> None:
-        least = {
-            "port": 0,
-            "cpu_infer": 1,
-            "cache_lens": PAGE_TOKENS,
-            "chunk_size": 1,
-            "max_batch_size": 1,
-            "max_new_tokens": 1,
-            "gpu_memory_gb": 0.001,
-            "gpu_experts": 0,
-            "stall_seconds": 1,
-            "kt_threadpool_count": 1,
-        }
-        for name, bound in least.items():
+        if not (self.model_path or self.gguf_path):
+            raise StartupError("give --model_path, --gguf_path or both; see ktserve --help")
+        for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
-            if value is not None and not bound <= value < 2**31:
-                raise StartupError(f"--{name} is {value}; give a number from {bound} to 2^31")
-        if self.kt_method and self.kt_method.upper() not in EXPERT_BACKENDS:
-            known = ", ".join(EXPERT_BACKENDS)
-            raise StartupError(f"--kt_method is {self.kt_method!r}; choose from {known}")
+            if value is not None and not least <= value <= most:
+                raise StartupError(f"--{name} is {value}; give a number from {least} to {most}")
+        choices = {
+            "kt_method": (self.kt_method and self.kt_method.upper(), list(EXPERT_BACKENDS)),
+            "kv_cache_dtype": (self.kv_cache_dtype, list(KV_CACHE_BITS)),
+            "attention_backend": (self.attention_backend, ["triton", "flashinfer"]),
+            "log_level": (self.log_level, ["debug", "info", "warning", "error", "critical"]),
+        }
+        for name, (value, known) in choices.items():
+            if value is not None and value not in known:
+                raise StartupError(f"--{name} is {value!r}; choose from {', '.join(known)}")
+        if not re.fullmatch(r"cpu|cuda(:[0-9]{1,3})?", self.device):
+            raise StartupError(f"--device is {self.device!r}; use cpu, cuda or cuda:N")
         if self.api_key == "":
             raise StartupError("--api_key is empty; give a key, or leave the flag out")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise StartupError("--ssl_keyfile needs --ssl_certfile")
-        if self.port > 65535:
-            raise StartupError(f"--port is {self.port}; give a number up to 65535")
+
+    @property
+    def served_name(self) -> str:
+        path = Path(self.model_path or self.gguf_path or "").absolute()
+        return self.model_name or re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", path.name)
+
+    @property
+    def gpu_flags(self) -> list[str]:
+        """Those that were given and only mean something with a GPU."""
+        given = [f.name for f in msgspec.structs.fields(self) if getattr(self, f.name) != f.default]
+        return [f"--{name}" for name in given if re.match("gpu_|device|tensor_|attention_", name)]

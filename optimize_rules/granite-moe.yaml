@@ -1,5 +1,5 @@
 architecture: GraniteMoeForCausalLM
-gguf: {architecture: granitemoe, pairs_rotary_rows: true}
+gguf: {architecture: granitemoe, changes: [pairs_rotary_rows]}
 
 rules:
   - match: {name: '^model$'}
@@ -16,7 +16,7 @@ rules:
   - match: {class: transformers.models.granitemoe.modeling_granitemoe.GraniteMoeMoE}
     replace: {class: ktserve.operators.MoEBlock}
 
-  - match: {class: transformers.models.granitemoe.modeling_granitemoe.GraniteMoeTopKRouter}
+  - match: {name: '\.router$'}
     replace: {class: ktserve.operators.Router}
 
   - match: {name: '\.experts$'}
@@ -24,7 +24,7 @@ rules:
       class: ktserve.operators.Experts
       kwargs: {generate_device: cpu, out_device: cuda}
 
-  - match: {class: transformers.models.granitemoe.modeling_granitemoe.GraniteMoeRMSNorm}
+  - match: {name: 'norm$'}
     replace: {class: ktserve.operators.RMSNorm}
 
   - match: {class: torch.nn.Linear}

@@ -1,5 +1,5 @@
 architecture: Qwen3MoeForCausalLM
-gguf: {architecture: qwen3moe}
+gguf: {architecture: qwen3moe, config: {norm_topk_prob: true}}
 
 rules:
   - match: {name: '^model$'}
@@ -16,7 +16,7 @@ rules:
   - match: {class: transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeSparseMoeBlock}
     replace: {class: ktserve.operators.MoEBlock}
 
-  - match: {class: transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeTopKRouter}
+  - match: {name: '\.gate$'}
     replace: {class: ktserve.operators.Router}
 
   - match: {name: '\.experts$'}
@@ -24,7 +24,7 @@ rules:
       class: ktserve.operators.Experts
       kwargs: {generate_device: cpu, out_device: cuda}
 
-  - match: {class: transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeRMSNorm}
+  - match: {name: 'norm$'}
     replace: {class: ktserve.operators.RMSNorm}
 
   - match: {class: torch.nn.Linear}

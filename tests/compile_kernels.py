@@ -3,6 +3,7 @@
 It stands in for Triton's driver, so the kernels are specialised by their real launch code.
 """
 
+import dataclasses
 import sys
 
 import numpy as np
@@ -12,12 +13,13 @@ from triton.runtime import JITFunction, driver
 
 from ktserve.kernels import staging
 from ktserve.kernels.cpu.extension import native
-from ktserve.kernels.gpu import attention, cache, experts, handoff, linear, rowwise
-from ktserve.kernels.interface import AttentionLayer, Norm
+from ktserve.kernels.gpu import attention, cache, delta, experts, handoff, latent, linear, rowwise
+from ktserve.kernels.interface import DeltaLayer, LatentLayer, Norm, Routing
 from ktserve.kernels.matrices import Matrix, MatrixShape
 from ktserve.weights.formats import FORMATS
+from ktserve.weights.tensors import Clamp
 from tests.devices import cpu_kernels, random_experts
-from tests.test_attention import make_batch
+from tests.test_attention import attention_layer, dirty_pages, make_batch
 
 # The most shared memory that one block may ask for, by compute capability.
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
@@ -60,12 +62,37 @@ def launch_shared_kernels():
     mailbox.wait()
     rowwise.add_and_norm(x, x, 1.0, Norm(x[0], 1e-6), 1.0)
     rowwise.swiglu(x)
-    rowwise.route(x[:, :128], 8, True)
+    rowwise.route(x[:, :256], Routing(8, True, True, 2.5, 8, 4, True), x[0])
+    rowwise.normalise(x, Norm(x[0], 1e-6), x)
+    rowwise.add_gated(x, x, x)
     rowwise.fill_awaited_tokens(ids[0].int(), ids[0].int())
-    pages, norm = torch.empty(8, 4, 16 * 128, dtype=torch.float16), Norm(x[0], 1e-6)
-    batch = make_batch([range(1), range(20)], [[0], [1, 2]], "cpu")
-    heads = AttentionLayer(32, 4, 128, 0.1, x, norm, norm, pages, pages)
-    attention.attention(heads, batch, torch.empty(21, 40 * 128))
+    clamped = dataclasses.replace(layer.shape, clamp=Clamp(1.702, 7.0))
+    for tokens in (1, 17):
+        ids = torch.zeros(tokens, 2, dtype=torch.int64)
+        experts.run_resident(clamped, addresses, x[:tokens], ids, ids.float(), 16)
+
+
+def launch_mixers(bits):
+    """At the sizes of Qwen3, Qwen3-Next, gpt-oss and DeepSeek-V3."""
+    cpu, x = cpu_kernels(), torch.empty(21, 128 * 192)
+    batch, norm = make_batch([range(1), range(20)], [[0], [1, 2]], "cpu"), Norm(x[0], 1e-6)
+    for layer in (
+        attention_layer(cpu, 32, 4, 128, bits, normed=True),
+        attention_layer(cpu, 16, 2, 256, normed=True, rotated=64, gated=True),
+        attention_layer(cpu, 64, 8, 64, window=128, has_sinks=True),
+    ):
+        attention.attention(layer, batch, x)
+    shapes = [
+        MatrixShape(FORMATS["Q8_0"], 128 * 512, 128),
+        MatrixShape(FORMATS["Q4_K"], 128 * 128, 512),
+    ]
+    ups, pages = (
+        [Matrix(shape, x.view(torch.uint8)) for shape in shapes],
+        dirty_pages(cpu, 1, 576, bits),
+    )
+    latent.latent_attention(LatentLayer(128, 0.1, x[:, :64], norm, *ups, pages, pages), batch, x, x)
+    states = torch.empty(1, 32, 128, 128)
+    delta.delta_net(DeltaLayer(16, True, x[:4, :8192], x, x, norm, x, states), batch, x, x)
 
 
 def compile_for(capability, formats):
@@ -77,6 +104,7 @@ def compile_for(capability, formats):
     driver.set_active(AbsentCard(capability))
     JITFunction.__getitem__ = compile_only
     launch_shared_kernels()
+    launch_mixers({80: 8, 89: 4}.get(capability, 16))
     for format_name in formats:
         launch_format_kernels(format_name)
     return compiled

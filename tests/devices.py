@@ -14,7 +14,7 @@ from ktserve.kernels.cpu.kernels import CpuKernels
 from ktserve.kernels.gpu import kernels as gpu_module
 from ktserve.kernels.gpu.kernels import GpuKernels
 from ktserve.kernels.staging import GpuSizes
-from ktserve.planning.machine import Gpu, probe
+from ktserve.planning.machine import Gpu, Machine, probe
 from ktserve.weights.tensors import StoredExpert, StoredTensor
 
 HAS_GPU = torch.cuda.is_available()
@@ -81,6 +81,10 @@ def gpu_kernels(cpu=None, expert_memory=0, cached_per_layer=None, top_k=2):
     return kind(torch.device("cuda:0"), cpu or cpu_kernels(), sizes)
 
 
+def machine(gpus, gpu_bytes=24 << 30, ram=2 << 40):
+    return Machine("portable", [[0]], 1, ram, [Gpu("", gpu_bytes)] * gpus)
+
+
 def use_device(monkeypatch, name):
     """Makes engines run on "gpu", or on the CPU alone at the level `name` ("cpu" for the best)."""
     machine = probe()
@@ -90,7 +94,7 @@ def use_device(monkeypatch, name):
     elif not HAS_GPU:
         machine = dataclasses.replace(machine, gpus=[Gpu("interpreter", 4 << 30)])
         monkeypatch.setattr(gpu_module, "GpuKernels", InterpretedGpu)
-    monkeypatch.setattr(engine, "probe", lambda: machine)
+    monkeypatch.setattr(engine, "probe", lambda with_gpus: machine)
 
 
 def random_matrix(seed, format_name, rows, columns):

@@ -1,5 +1,6 @@
 """Tiny random models, each with transformers' own implementation as its reference."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,53 +72,120 @@ def load_dequantised(folder, file):
     return model
 
 
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 16,
+    "rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
+}
+_GROUPED = {
+    "n_routed_experts": 6,
+    "n_group": 3,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+    "num_nextn_predict_layers": 1,
+}
+_SPARSE = {"index_topk": 256, "index_n_heads": 2, "index_head_dim": 32}
+_RECURRENT = {
+    "num_experts": 5,
+    "head_dim": 32,
+    "shared_expert_intermediate_size": 24,
+    "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
+    "mtp_num_hidden_layers": 1,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
 _FAMILIES = {
-    "granite": lambda inner, **sizes: transformers.GraniteMoeConfig(
-        intermediate_size=inner,
-        num_local_experts=5,
-        embedding_multiplier=3.0,
-        residual_multiplier=0.4,
-        attention_multiplier=0.3,
-        logits_scaling=2.0,
-        tie_word_embeddings=True,
-        **sizes,
-    ),
-    "qwen3": lambda inner, **sizes: transformers.Qwen3MoeConfig(
-        intermediate_size=72,
-        moe_intermediate_size=inner,
-        num_experts=5,
-        head_dim=32,
-        mlp_only_layers=[0],
-        attention_bias=True,
-        rope_parameters={
-            "rope_type": "yarn",
-            "rope_theta": 1e4,
-            "factor": 4.0,
-            "original_max_position_embeddings": 128,
+    "granite": (
+        "GraniteMoe",
+        {
+            "num_local_experts": 5,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.4,
+            "attention_multiplier": 0.3,
+            "logits_scaling": 2.0,
+            "tie_word_embeddings": True,
         },
-        **sizes,
     ),
+    "qwen3": (
+        "Qwen3Moe",
+        {
+            "num_experts": 5,
+            "head_dim": 32,
+            "norm_topk_prob": True,
+            "rope_parameters": _YARN,
+        },
+    ),
+    "qwen2": ("Qwen2Moe", {"num_experts": 5, "shared_expert_intermediate_size": 24}),
+    "mixtral": ("Mixtral", {"num_local_experts": 5}),
+    "minimax": (
+        "MiniMaxM2",
+        {"num_local_experts": 5, "head_dim": 32, "rotary_dim": 16, "partial_rotary_factor": 0.5},
+    ),
+    "glm4": ("Glm4Moe", _GROUPED | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}),
+    "gpt-oss": (
+        "GptOss",
+        {
+            "num_local_experts": 5,
+            "head_dim": 16,
+            "sliding_window": 9,
+            "rope_parameters": _YARN | {"truncate": False},
+        },
+    ),
+    "deepseek-v2-lite": (
+        "DeepseekV2",
+        _LATENT | _GROUPED | {"q_lora_rank": None, "n_group": 1, "topk_group": 1},
+    ),
+    "deepseek-v2": ("DeepseekV2", _LATENT | _GROUPED | {"topk_method": "group_limited_greedy"}),
+    "deepseek-v3": ("DeepseekV3", _LATENT | _GROUPED),
+    "deepseek-v32": ("DeepseekV32", _LATENT | _GROUPED | _SPARSE),
+    "glm-dsa": ("GlmMoeDsa", _LATENT | _GROUPED | _SPARSE),
+    "qwen3-next": ("Qwen3Next", _RECURRENT),
+    "qwen3.5": ("Qwen3_5MoeText", _RECURRENT),
 }
 FAMILIES = list(_FAMILIES)
 
 
-def write_tiny_safetensors(folder, family, top_k=2, hidden_size=64, inner=40):
-    config = _FAMILIES[family](
-        vocab_size=VOCABULARY,
-        inner=inner,
-        hidden_size=hidden_size,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        num_experts_per_tok=top_k,
-        max_position_embeddings=512,
-        bos_token_id=None,
-        eos_token_id=VOCABULARY - 1,
-    )
+def tiny_reference(family, top_k=2, inner=40, **changes):
+    name, fields = _FAMILIES[family]
+    kind = getattr(transformers, f"{name}Config")
+    has_dense_layers = hasattr(kind(), "moe_intermediate_size")
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 72 if has_dense_layers else inner,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_experts_per_tok": top_k,
+        "max_position_embeddings": 512,
+        "bos_token_id": None,
+        "eos_token_id": VOCABULARY - 1,
+    } | ({"moe_intermediate_size": inner} if has_dense_layers else {})
     torch.manual_seed(0)
+    config = kind(**copy.deepcopy(sizes | fields | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
+    for name, values in model.state_dict().items():
+        values.normal_(1.0 if "norm" in name and values.mean() > 0.5 else 0.0, 0.15)
+    return model
+
+
+def write_tiny_safetensors(folder, family, top_k=2, **changes):
+    model = tiny_reference(family, top_k, **changes)
     model.save_pretrained(folder)
     synthetic.write_tokenizer(folder, VOCABULARY)
     return TinyModel(folder, {}, model)

@@ -1,18 +1,24 @@
 import itertools
+import re
+import sys
+from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
-from torch.nn import functional
 
-from benchmarks.reference import relative_error
+from ktserve.kernels import references
 from ktserve.kernels.batch import Batch
-from ktserve.kernels.interface import AttentionLayer, Norm
-from tests.devices import random_floats
+from ktserve.kernels.interface import AttentionLayer, DeltaLayer, LatentLayer, Norm
+from ktserve.kernels.kv_pages import KvPages
+from tests.devices import HAS_GPU, gpu_kernels, random_floats, random_matrix, tolerance
+from tests.models import random_tokens
+from tests.watching import Watched, errors_against_transformers
 
 PAGES = 40
 
 
-def make_batch(spans, page_lists, device):
+def make_batch(spans, page_lists, device, states=None):
     def ints(values):
         return torch.tensor(list(values), dtype=torch.int32, device=device)
 
@@ -29,52 +35,152 @@ def make_batch(spans, page_lists, device):
         token_starts=ints(itertools.accumulate([0, *lengths])),
         page_starts=ints(itertools.accumulate([0, *map(len, page_lists)])),
         pages=ints(itertools.chain(*page_lists)),
+        states=ints(states or [(-1, s, -1, 0) for s in range(len(spans))]),
         logit_rows=None,
     )
 
 
-def reference(qkv, heads, kv_heads, dim, angles, norms, scale):
-    parts = qkv.view(len(qkv), -1, dim).transpose(0, 1).split([heads, kv_heads, kv_heads])
-    turns = torch.polar(torch.ones(1), angles[: len(qkv)])
+# Halves are good to 2^-11. Codes are off by a step / sqrt(12), in groups that peak near 2.3 sigma:
+# 0.5% of a vector with 8 bits and 9% with 4. Keys and values each add that.
+BOUNDS = {16: 4e-3, 8: 2e-2, 4: 0.3}
+STEPS = [
+    {0: range(1), 1: range(17), 2: range(70)},
+    {1: range(17, 18), 0: range(1, 3), 2: range(70, 205)},
+    {0: range(3, 4), 2: range(205, 206)},
+]
+SHORT_STEPS = [{0: range(1), 1: range(37)}, {1: range(37, 38), 0: range(1, 3)}]
 
-    def prepare(x, weight):
-        x = x if weight is None else functional.rms_norm(x, [dim], weight, 1e-3)
-        turned = torch.complex(*x.chunk(2, dim=-1)) * turns
-        return torch.cat([turned.real, turned.imag], dim=-1)
 
-    mixed = functional.scaled_dot_product_attention(
-        *map(prepare, parts, norms), parts[2], is_causal=True, scale=scale, enable_gqa=True
+def dirty_pages(kernels, heads, width, bits):
+    data = kernels.zeros(KvPages.shape(PAGES, heads, width, bits), torch.uint8)
+    return KvPages(data.fill_(255), width, bits)
+
+
+def angles(width, device):
+    values = random_floats(0, 256, width // 2)
+    return torch.cat([values.cos(), values.sin()], dim=1).to(device)
+
+
+def norm(seed, width, device):
+    return Norm((1 + random_floats(seed, width) / 8).to(device), 1e-3)
+
+
+def worst_error(kernel, layer, reference, widths, device, steps=STEPS):
+    """Three sequences in mixed steps over scattered pages, against each one whole."""
+    pages = random_floats(3, PAGES).argsort()[:39].view(3, 13).tolist()
+    inputs = [[random_floats(4 + s + width, 206, width) for width in widths] for s in range(3)]
+    expected, errors = [reference(*each) for each in inputs], []
+    for step in steps:
+        states = [(s if span.start else -1, s, -1, 0) for s, span in step.items()]
+        batch = make_batch(list(step.values()), [pages[s] for s in step], device, states)
+        packed = zip(*([x[span] for x in inputs[s]] for s, span in step.items()), strict=True)
+        got = kernel(layer, batch, *(torch.cat(parts).to(device) for parts in packed))
+        for rows, (s, span) in zip(
+            got.split(list(map(len, step.values()))), step.items(), strict=True
+        ):
+            errors.append(references.relative_error(rows, expected[s][span]))
+    return max(errors)
+
+
+def attention_layer(kernels, heads, kv_heads, dim, bits=16, normed=False, rotated=None, **options):
+    device = kernels.device
+    if options.pop("has_sinks", False):
+        options["sinks"] = (2 + random_floats(5, heads)).to(device)
+    return AttentionLayer(
+        *(heads, kv_heads, dim, dim**-0.5, angles(rotated or dim, device)),
+        *(norm(n, dim, device) if normed else None for n in (1, 2)),
+        *(dirty_pages(kernels, kv_heads, dim, bits) for _ in "kv"),
+        **options,
     )
-    return mixed.transpose(0, 1).flatten(1)
+
+
+def attention_error(kernels, layer, steps=STEPS):
+    width = (layer.query_heads * (1 + layer.gated) + 2 * layer.kv_heads) * layer.head_dim
+    reference = partial(references.attention, layer)
+    return worst_error(kernels.attention, layer, reference, [width], kernels.device, steps)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "normed"), [(2, 2, 16, False), (6, 2, 48, True), (8, 1, 128, True)]
+    ("sizes", "options"),
+    [
+        ((2, 2, 16), {"window": 40, "has_sinks": True}),
+        ((6, 2, 48), {"normed": True, "rotated": 12, "gated": True}),
+        ((4, 1, 128), {"normed": True}),
+    ],
 )
-def test_mixed_steps_over_scattered_dirty_pages(kernels, heads, kv_heads, dim, normed):
-    device, angles = kernels.device, random_floats(0, 256, dim // 2)
-    weights = [1 + random_floats(n, dim) / 8 if normed else None for n in (1, 2)]
-    layer = AttentionLayer(
-        heads,
-        kv_heads,
-        dim,
-        dim**-0.5,
-        torch.cat([angles.cos(), angles.sin()], dim=1).to(device),
-        *(Norm(weight.to(device), 1e-3) if normed else None for weight in weights),
-        *(kernels.zeros((PAGES, kv_heads, 16 * dim), torch.float16).fill_(torch.nan) for _ in "kv"),
+def test_grouped_query_attention(kernels, sizes, options):
+    assert attention_error(kernels, attention_layer(kernels, *sizes, **options)) < BOUNDS[16]
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantised_caches(kernels, bits):
+    layer = attention_layer(kernels, 2, 1, 96, bits)
+    assert BOUNDS[bits] / 20 < attention_error(kernels, layer, SHORT_STEPS) < BOUNDS[bits]
+
+
+@pytest.mark.skipif(not (HAS_GPU and find_spec("flashinfer")), reason="needs FlashInfer and a GPU")
+def test_flashinfer(monkeypatch, tiny_gguf, caplog):
+    kernels = gpu_kernels()
+    kernels.use_flashinfer()
+    assert attention_error(kernels, attention_layer(kernels, 4, 2, 64)) < BOUNDS[16]
+    prompt = random_tokens(0, 70)
+    engine = Watched(monkeypatch, tiny_gguf, "gpu", attention_backend="flashinfer")
+    assert (
+        sorted(errors_against_transformers(tiny_gguf, prompt, *engine.run(prompt, 20)))[-4] < 0.05
     )
-    steps = [
-        {0: range(1), 1: range(17), 2: range(70)},
-        {1: range(17, 18), 0: range(1, 3), 2: range(70, 205)},
-        {0: range(3, 4), 2: range(205, 206)},
+    assert not re.search("using Triton|eagerly", caplog.text)
+
+
+def test_without_flashinfer_triton_is_used(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    kernels = gpu_kernels()
+    kernels.use_flashinfer()
+    assert "using Triton" in caplog.text
+    assert attention_error(kernels, attention_layer(kernels, 2, 2, 16), SHORT_STEPS) < BOUNDS[16]
+
+
+@pytest.mark.parametrize(("format_name", "bits"), [("F32", 16), ("Q8_0", 8)])
+def test_latent_attention(kernels, format_name, bits):
+    heads, rank, plain, rotated, device = 3, 64, 32, 32, kernels.device
+    ups = [
+        random_matrix(0, format_name, heads * rank, plain),
+        random_matrix(1, format_name, heads * 48, rank),
     ]
-    pages = random_floats(3, PAGES).argsort()[:39].view(3, 13).tolist()
-    inputs = [random_floats(4 + s, 206, (heads + 2 * kv_heads) * dim) for s in range(3)]
-    expected = [reference(x, heads, kv_heads, dim, angles, weights, layer.scale) for x in inputs]
-    for step in steps:
-        batch = make_batch(list(step.values()), [pages[s] for s in step], device)
-        qkv = torch.cat([inputs[s][span] for s, span in step.items()]).to(device)
-        got = kernels.attention(layer, batch, qkv).split([len(span) for span in step.values()])
-        for rows, (s, span) in zip(got, step.items(), strict=True):
-            # The cache holds halves, good to 2^-11.
-            assert relative_error(rows, expected[s][span]) < 4e-3
+    keys = dirty_pages(kernels, 1, rank + rotated, bits)
+    layer = LatentLayer(
+        *(heads, 0.1, angles(rotated, device), norm(1, rank, device)),
+        *(kernels.load_matrix(stored) for stored, _ in ups),
+        *(keys, dirty_pages(kernels, 1, rank, bits)),
+    )
+    reference = partial(references.latent_attention, layer, [values for _, values in ups])
+    widths = [heads * (plain + rotated), rank + rotated]
+    error = worst_error(kernels.latent_attention, layer, reference, widths, device, SHORT_STEPS)
+    assert error < BOUNDS[bits] + tolerance(kernels, [format_name], 2)
+
+
+def delta_layer(kernels, tiled):
+    device, channels = kernels.device, 2 * 2 * 32 + 4 * 16
+    vectors = (random_floats(0, 4, channels), -random_floats(1, 4).exp() / 4, random_floats(2, 4))
+    memories = (kernels.zeros(shape, torch.float32) for shape in [(3, 3, channels), (3, 4, 32, 16)])
+    return DeltaLayer(
+        *(2, tiled, *(vector.to(device) for vector in vectors), norm(3, 16, device)),
+        *(memory.fill_(torch.nan) for memory in memories),
+    )
+
+
+def test_delta_net(kernels):
+    layer, steps = (
+        delta_layer(kernels, True),
+        [{0: range(1), 1: range(18)}, {1: range(18, 19), 0: range(1, 3)}],
+    )
+    reference = partial(references.delta_net, layer)
+    assert worst_error(kernels.delta_net, layer, reference, [256, 8], kernels.device, steps) < 1e-4
+
+
+def test_a_sequence_resumes_from_a_snapshot_taken_inside_a_chunk(kernels):
+    layer, device = delta_layer(kernels, False), kernels.device
+    inputs = random_floats(0, 7, 256), random_floats(1, 7, 8)
+    for span, slots in ((range(6), (-1, 0, 2, 2)), (range(2, 7), (2, 1, -1, 0))):
+        batch = make_batch([span], [[0]], device, [slots])
+        got = kernels.delta_net(layer, batch, *(x[span].to(device) for x in inputs))
+        assert references.relative_error(got, references.delta_net(layer, *inputs)[span]) < 1e-4

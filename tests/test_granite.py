@@ -13,8 +13,8 @@ import transformers
 
 from benchmarks.perplexity import TEXT, perplexity, windows
 from ktserve import LLM
+from ktserve.planning.sources import locate
 from ktserve.settings import Settings
-from ktserve.weights.sources import model_folder
 from tests.models import load_dequantised
 from tests.scripted import Clients
 from tests.serving import running
@@ -53,7 +53,7 @@ def test_it_answers_and_drops_requests_whose_clients_left(gguf_file):
 
 
 def test_perplexity_is_within_a_percent_of_transformers(gguf_file):
-    folder = model_folder(Settings(model_path=GRANITE))
+    _, folder = locate(Settings(model_path=GRANITE))
     prompts = windows(transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT), 6)
     ours = perplexity(LLM(folder, gguf_path=gguf_file, cache_lens=4096), prompts)
     if gguf_file:

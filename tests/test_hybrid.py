@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from benchmarks.reference import relative_error, routed_experts
 from ktserve.errors import EngineError
 from ktserve.kernels import staging
 from ktserve.kernels.cpu.extension import native
 from ktserve.kernels.gpu import handoff, hybrid
 from ktserve.kernels.gpu.rates import Rates
 from ktserve.kernels.matrices import ExpertShape
+from ktserve.kernels.references import relative_error, routed_experts
 from ktserve.logs import Progress
 from tests.devices import cpu_kernels, gpu_kernels, random_experts, random_floats, tolerance
 

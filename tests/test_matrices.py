@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from benchmarks.reference import relative_error, routed_experts
 from ktserve.kernels.cpu.extension import native
 from ktserve.kernels.gpu.kernels import GpuKernels
+from ktserve.kernels.references import relative_error, routed_experts
 from ktserve.weights.formats import FORMATS
 from tests.devices import (
     HAS_GPU,

@@ -5,10 +5,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.reference import relative_error
 from ktserve import LLM
 from ktserve.errors import StartupError
-from ktserve.weights.checkpoint import open_weights
+from ktserve.kernels.references import relative_error
+from ktserve.weights.files import open_weights
 from tests import models
 from tests.devices import cpu_kernels, random_floats, random_matrix
 
@@ -80,7 +80,7 @@ CASES = {
 
 def reopen(folder, tensors, layout=""):
     save_file({f"m.{k}": v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors")
-    return open_weights(folder, False, {"checkpoint_format": layout}).tensors
+    return open_weights(folder, False, {"checkpoint_format": layout})._unclaimed
 
 
 @pytest.mark.parametrize("name", CASES)

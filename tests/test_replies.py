@@ -1,7 +1,6 @@
 """Replies in each model's own format, written by its real template and read back by our parser."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -11,10 +10,9 @@ from ktserve.chat.parser import ReplyParser
 from ktserve.chat.reply_format import format_for
 from ktserve.chat.template import ChatTemplate
 from ktserve.errors import RequestError
+from tests.real_data import DATA, names_in, needs_real_data
 
-TEMPLATES = Path(__file__).parents[2] / "shared/data/templates"
-NAMES = [file.stem for file in sorted(TEMPLATES.glob("*.jinja"))] or ["absent"]
-real_templates = pytest.mark.skipif(not TEMPLATES.is_dir(), reason=f"{TEMPLATES} is absent")
+TEMPLATES, NAMES = DATA / "templates", names_in("templates")
 
 PROPERTIES = {
     "code": {"type": "string"},
@@ -62,7 +60,7 @@ def parse_at_every_cut(form, text, **options):
     return whole
 
 
-@real_templates
+@needs_real_data
 @pytest.mark.parametrize("name", NAMES)
 def test_calls_come_back_as_the_template_wrote_them(name):
     chat, arguments = template(name), [FIRST, SECOND]
@@ -88,7 +86,7 @@ def test_calls_come_back_as_the_template_wrote_them(name):
     assert [(called, json.loads(given)) for called, given in got] == [("run", a) for a in arguments]
 
 
-@real_templates
+@needs_real_data
 @pytest.mark.parametrize("name", NAMES)
 def test_awkward_histories_render_and_keep_their_prefix(name):
     chat = template(name)
@@ -107,7 +105,7 @@ def test_awkward_histories_render_and_keep_their_prefix(name):
     assert places == sorted(places)
 
 
-@real_templates
+@needs_real_data
 @pytest.mark.parametrize("name", ["Qwen3", "Qwen3.5", "GLM-4.5", "DeepSeek-V3.1", "DeepSeek-V3.2"])
 def test_thinking_can_be_switched(name):
     hello = [Message("user", "Hello")]
@@ -118,7 +116,7 @@ def test_thinking_can_be_switched(name):
     assert not on.rstrip().endswith("</think>")
 
 
-@real_templates
+@needs_real_data
 @pytest.mark.parametrize("name", ["MiniMax-M2", "Qwen3", "gpt-oss"])
 def test_reasoning_in_the_history_reaches_the_prompt(name):
     call = ToolCall("run", "{}")

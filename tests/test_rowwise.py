@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from ktserve.kernels.interface import Norm
+from ktserve.kernels import references
+from ktserve.kernels.interface import Norm, Routing
 from tests.devices import random_floats
 
 
@@ -27,14 +28,26 @@ def test_swiglu(kernels):
 @pytest.mark.parametrize("renormalise", [False, True])
 def test_route(kernels, renormalise):
     logits = random_floats(0, 4, 37) * 3
-    ids, weights = kernels.route(logits.to(kernels.device), 5, renormalise)
+    ids, weights = kernels.route(logits.to(kernels.device), Routing(5, renormalise), None)
     best = logits.softmax(dim=1).topk(5)
     assert torch.equal(ids.cpu(), best.indices)
     total = best.values.sum(dim=1, keepdim=True) if renormalise else 1
     torch.testing.assert_close(weights.cpu(), best.values / total)
 
 
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_route_by_groups(kernels, sigmoid):
+    logits, bias = random_floats(0, 6, 36) * 2, random_floats(1, 36) / 2 - 1 if sigmoid else None
+    routing = Routing(5, sigmoid, sigmoid, 2.5, groups=6, kept_groups=2, rank_by_two=sigmoid)
+    on_device = None if bias is None else bias.to(kernels.device)
+    ids, weights = kernels.route(logits.to(kernels.device), routing, on_device)
+    got = torch.zeros(6, 36).scatter_(1, ids.cpu(), weights.cpu())
+    torch.testing.assert_close(got, references.route(logits, routing, bias))
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_routing_nans_gives_ids_inside_the_layer(kernels):
-    ids, _ = kernels.route(torch.full((1, 37), torch.nan, device=kernels.device), 5, True)
+    ids, _ = kernels.route(
+        torch.full((1, 37), torch.nan, device=kernels.device), Routing(5, True), None
+    )
     assert 0 <= ids.min() <= ids.max() < 37

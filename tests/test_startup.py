@@ -97,7 +97,7 @@ def test_each_numa_node_gets_as_many_threads(caplog):
 def plan_for(model, free_ram=8 << 30, gpus=(), **flags):
     settings = Settings(model_path=str(model.folder), gguf_path=str(model.folder), **flags)
     host = machine.Machine("portable", [[0]], 1, free_ram, [machine.Gpu("", size) for size in gpus])
-    return make_plan(settings, host, draw_blueprint(settings, model.folder, len(gpus)))
+    return make_plan(settings, host, draw_blueprint(settings, model.folder, host))
 
 
 def test_sizes_shrink_to_the_memory_there_is(tiny_gguf, caplog):

@@ -21,6 +21,10 @@ KT_INLINE Floats low_halves(Words bits) {
 
 KT_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
+KT_INLINE Ints load_bytes(const void* from) {
+  return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+}
+
 KT_INLINE LaneShorts to_halves(Floats value) {
   return LaneShorts(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -19,6 +19,10 @@ KT_INLINE Floats low_halves(Words bits) {
 
 KT_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 
+KT_INLINE Ints load_bytes(const void* from) {
+  return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+}
+
 KT_INLINE LaneShorts to_halves(Floats value) {
   return LaneShorts(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -23,6 +23,10 @@ KT_INLINE Floats load_halves(const void* from) {
   return low_halves(__builtin_convertvector(load<LaneShorts>(from), Words));
 }
 
+KT_INLINE Ints load_bytes(const void* from) {
+  return __builtin_convertvector(load<LaneBytes>(from), Ints);
+}
+
 KT_INLINE LaneShorts to_halves(Floats value) {
   const Words magnitude = Words(value) & 0x7FFFFFFF;
   const Words subnormal = Words(Floats(magnitude) + 0.5f) - 0x3F000000;

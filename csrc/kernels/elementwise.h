@@ -31,6 +31,29 @@ void swiglu(const float* gate, const float* up, size_t stride, int tokens, int w
   }
 }
 
+void clamped_swiglu(const float* gate, const float* gate_bias, const float* up,
+                    const float* up_bias, Clamp clamp, int tokens, int width, float* out,
+                    size_t out_stride) {
+  const Floats limit = splat(clamp.limit);
+  for (int t = 0; t < tokens; ++t, gate += kStripRows, up += kStripRows, out += out_stride) {
+    for (int i = 0; i < width; i += kLanes) {
+      Floats g = load<Floats>(gate + i) + load_some(gate_bias + i, width - i);
+      Floats u = load<Floats>(up + i) + load_some(up_bias + i, width - i);
+      g = g > limit ? limit : g;
+      u = u > limit ? limit : u < -limit ? -limit : u;
+      store_some(out + i, (u + 1.0f) * g / (1.0f + exponential(-clamp.alpha * g)), width - i);
+    }
+  }
+}
+
+void apply_gate(const float* gate, int width, float* x) {
+  for (int i = 0; i < width; i += kLanes) {
+    const int rest = width - i;
+    store_some(x + i, load_some(x + i, rest) / (1.0f + exponential(-load_some(gate + i, rest))),
+               rest);
+  }
+}
+
 void add_weighted(const float* rows, const int32_t* targets, const float* weights, int count,
                   float* sums) {
   for (int i = 0; i < count; ++i) {

@@ -4,6 +4,7 @@
 #include "formats/k_quants.h"
 #include "formats/repacked.h"
 #include "kernels/attention.h"
+#include "kernels/delta.h"
 #include "kernels/float_strips.h"
 #include "kernels/fp8_strips.h"
 #include "kernels/integer_tiles.h"
@@ -77,6 +78,10 @@ uint32_t read_memory(const uint8_t* data, size_t bytes) {
 extern const KernelTable KT_TABLE = {
     .for_format = for_format,
     .swiglu = swiglu,
+    .clamped_swiglu = clamped_swiglu,
+    .apply_gate = apply_gate,
+    .convolve = convolve,
+    .delta_step = delta_step,
     .add_weighted = add_weighted,
     .add_scaled = add_scaled,
     .rms_norm = rms_norm,

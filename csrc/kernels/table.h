@@ -35,18 +35,20 @@ struct FormatKernels {
   void (*decode_row)(const uint8_t* strip, int row, int columns, float* out);
 };
 
-// Half-precision pages: keys [page][head][dim][16 tokens], values [page][head][16 tokens][dim].
+// Pages are [page][head], and kernels/kv_pages.h describes one.
 struct KvPages {
-  uint16_t* keys;
-  uint16_t* values;
+  uint8_t* keys;
+  uint8_t* values;
+  int bits;
   int heads;
-  int head_dim;
+  int key_dim;
+  int value_dim;
 };
 
 constexpr int kMaxAttentionRows = 8;
 
-// Query vectors of one sequence that share a key-value head. Row r sees the first lengths[r]
-// tokens.
+// Query vectors of one sequence that share a key-value head. Row r sees the tokens from
+// starts[r] up to lengths[r]. Neither falls from one row to the next.
 struct AttentionRows {
   KvPages cache;
   int head;
@@ -55,9 +57,30 @@ struct AttentionRows {
   int count;
   const float* queries[kMaxAttentionRows];
   float* outs[kMaxAttentionRows];
+  int starts[kMaxAttentionRows];
   int lengths[kMaxAttentionRows];
-  float* scores;        // Scratch: kMaxAttentionRows rows of `score_stride`.
-  size_t score_stride;  // At least the greatest length, rounded up to 32.
+  const float* sinks[kMaxAttentionRows];  // A score that takes weight and has no value, or null.
+  float* scores;                          // Scratch: kMaxAttentionRows rows of `score_stride`.
+  size_t score_stride;                    // More than the greatest length, rounded up to 32.
+};
+
+// gate = min(gate, limit); out = (clamp(up, -limit, limit) + 1) * gate * sigmoid(alpha * gate)
+struct Clamp {
+  float alpha;
+  float limit;
+};
+
+// state = decay * state; state += strength * key (value - key . state); out = query . state
+struct DeltaStep {
+  float* state;  // [key_dim][value_dim]
+  const float* query;
+  const float* key;
+  const float* value;
+  float decay;
+  float strength;
+  int key_dim;
+  int value_dim;  // A multiple of 16.
+  float* out;
 };
 
 struct KernelTable {
@@ -65,6 +88,15 @@ struct KernelTable {
   // out[t * out_stride + i] = silu(gate[t * stride + i]) * up[t * stride + i], for i < width
   void (*swiglu)(const float* gate, const float* up, size_t stride, int tokens, int width,
                  float* out, size_t out_stride);
+  // Over rows of 16 gates and ups, each plus its bias.
+  void (*clamped_swiglu)(const float* gate, const float* gate_bias, const float* up,
+                         const float* up_bias, Clamp clamp, int tokens, int width, float* out,
+                         size_t out_stride);
+  // x *= sigmoid(gate)
+  void (*apply_gate)(const float* gate, int width, float* x);
+  // out = silu(sum over i of rows[i] * weights[i]), where `weights` is [taps][width]
+  void (*convolve)(const float* const* rows, const float* weights, int taps, int width, float* out);
+  void (*delta_step)(const DeltaStep& step);
   // sums[targets[i]][0..16) += weights[i] * rows[i][0..16)
   void (*add_weighted)(const float* rows, const int32_t* targets, const float* weights, int count,
                        float* sums);

@@ -2,35 +2,22 @@
 
 #include <algorithm>
 
+#include "ops/linear.h"
 #include "runtime/buffer.h"
 
 namespace kt {
 namespace {
 
-int qkv_width(const AttentionLayer& layer) {
-  return (layer.query_heads + 2 * layer.cache.heads) * layer.cache.head_dim;
+// Tasks of a page's worth of tokens, as neighbouring tokens' keys share cache lines.
+template <class Body>
+void for_each_token(Context& context, int tokens, const Body& body) {
+  context.pool.run(divide_up(tokens, kPageTokens), [&](int task) {
+    for (int t = task * kPageTokens; t < std::min(tokens, (task + 1) * kPageTokens); ++t) body(t);
+  });
 }
 
-void rotate_and_store(Context& context, const AttentionLayer& layer, const PackedBatch& batch,
-                      float* qkv) {
-  const KernelTable& kernels = context.kernels;
-  const int dim = layer.cache.head_dim, width = qkv_width(layer);
-  // Tasks of a page's worth of tokens, as neighbouring tokens' keys share cache lines.
-  context.pool.run(divide_up(batch.tokens, kPageTokens), [&](int task) {
-    for (int t = task * kPageTokens; t < std::min(batch.tokens, (task + 1) * kPageTokens); ++t) {
-      for (int head = 0; head < layer.query_heads + layer.cache.heads; ++head) {
-        float* vector = qkv + size_t(t) * width + head * dim;
-        const bool is_key = head >= layer.query_heads;
-        const Norm& norm = is_key ? layer.key_norm : layer.query_norm;
-        if (norm.weight) kernels.rms_norm(vector, norm.weight, norm.epsilon, 1, dim, vector);
-        kernels.rotate(vector, layer.angles + size_t(batch.positions[t]) * dim, dim);
-        if (is_key) {
-          kernels.store_kv(layer.cache, head - layer.query_heads, batch.slots[t], vector,
-                           vector + layer.cache.heads * dim);
-        }
-      }
-    }
-  });
+void rotate(Context& context, Rotary rotary, int position, float* vector) {
+  context.kernels.rotate(vector, rotary.angles + size_t(position) * rotary.width, rotary.width);
 }
 
 // Rows [first, last) of a sequence, where row r is head r % group of token r / group.
@@ -40,14 +27,10 @@ struct Piece {
   int last;
 };
 
-}  // namespace
-
-void attention(Context& context, const AttentionLayer& layer, const PackedBatch& batch, float* qkv,
-               float* out) {
-  PhaseTimer timer(context);
-  rotate_and_store(context, layer, batch, qkv);
-
-  const int dim = layer.cache.head_dim, group = layer.query_heads / layer.cache.heads;
+void attend(Context& context, const AttentionLayer& layer, const PackedBatch& batch, Rows queries,
+            float* out) {
+  const int dim = layer.cache.value_dim, group = layer.query_heads / layer.cache.heads;
+  const int head_stride = layer.cache.key_dim + (layer.gated ? dim : 0);
   int piece_rows = kMaxAttentionRows;
   while (piece_rows > 1 && batch.tokens * layer.query_heads < piece_rows * context.pool.threads()) {
     piece_rows /= 2;
@@ -69,15 +52,78 @@ void attention(Context& context, const AttentionLayer& layer, const PackedBatch&
     rows.scale = layer.scale;
     for (int row = piece.first; row < piece.last; ++row, ++rows.count) {
       const size_t token = row / group, head = rows.head * group + row % group;
-      rows.queries[rows.count] = qkv + token * qkv_width(layer) + head * dim;
+      rows.queries[rows.count] = queries[token] + head * head_stride;
       rows.outs[rows.count] = out + (token * layer.query_heads + head) * dim;
-      rows.lengths[rows.count] = batch.positions[token] + 1;
+      const int length = rows.lengths[rows.count] = batch.positions[token] + 1;
+      rows.starts[rows.count] = layer.window ? std::max(0, length - layer.window) : 0;
+      rows.sinks[rows.count] = layer.sinks ? layer.sinks + head : nullptr;
     }
     thread_local Buffer<float> scores;
     rows.score_stride = divide_up(rows.lengths[rows.count - 1], 1024) * 1024 + 16;
     rows.scores = scores.reserve(kMaxAttentionRows * rows.score_stride);
     context.kernels.attend(rows);
+    for (int r = 0; layer.gated && r < rows.count; ++r) {
+      context.kernels.apply_gate(rows.queries[r] + layer.cache.key_dim, dim, rows.outs[r]);
+    }
   });
+}
+
+}  // namespace
+
+void attention(Context& context, const AttentionLayer& layer, const PackedBatch& batch, float* qkv,
+               float* out) {
+  PhaseTimer timer(context);
+  const KernelTable& kernels = context.kernels;
+  const int dim = layer.cache.key_dim, head_stride = layer.gated ? 2 * dim : dim;
+  const int first_key = layer.query_heads * head_stride, keys = layer.cache.heads * dim;
+  const Rows rows{qkv, size_t(first_key + 2 * keys)};
+  for_each_token(context, batch.tokens, [&](int t) {
+    const auto prepare = [&](float* vector, const Norm& norm) {
+      if (norm.weight) kernels.rms_norm(vector, norm.weight, norm.epsilon, 1, dim, vector);
+      rotate(context, layer.rotary, batch.positions[t], vector);
+    };
+    for (int head = 0; head < layer.query_heads; ++head) {
+      prepare(rows[t] + head * head_stride, layer.query_norm);
+    }
+    for (int head = 0; head < layer.cache.heads; ++head) {
+      float* key = rows[t] + first_key + head * dim;
+      prepare(key, layer.key_norm);
+      kernels.store_kv(layer.cache, head, batch.slots[t], key, key + keys);
+    }
+  });
+  attend(context, layer, batch, rows, out);
+  timer.finished(kAttention);
+}
+
+void latent_attention(Context& context, const LatentLayer& layer, const PackedBatch& batch,
+                      Rows queries, Rows latents, float* out) {
+  PhaseTimer timer(context);
+  const int rank = layer.cache.value_dim, width = layer.cache.key_dim, heads = layer.heads;
+  const int plain = layer.key_up.columns, head_width = plain + layer.rotary.width;
+  thread_local Buffer<float> absorbed_buffer, mixed_buffer;
+  const size_t vectors = size_t(batch.tokens) * heads;
+  const Rows absorbed{absorbed_buffer.reserve(vectors * width), size_t(heads) * width};
+  const Rows mixed{mixed_buffer.reserve(vectors * rank), size_t(heads) * rank};
+
+  linear_by_heads(context, layer.key_up, heads, batch.tokens, queries, head_width, absorbed, width);
+  for_each_token(context, batch.tokens, [&](int t) {
+    for (int head = 0; head < heads; ++head) {
+      float* turning = absorbed[t] + head * width + rank;
+      std::copy_n(queries[t] + head * head_width + plain, layer.rotary.width, turning);
+      rotate(context, layer.rotary, batch.positions[t], turning);
+    }
+    float* key = latents[t];
+    context.kernels.rms_norm(key, layer.norm.weight, layer.norm.epsilon, 1, rank, key);
+    rotate(context, layer.rotary, batch.positions[t], key + rank);
+    context.kernels.store_kv(layer.cache, 0, batch.slots[t], key, key);
+  });
+  AttentionLayer shared_head{};
+  shared_head.cache = layer.cache;
+  shared_head.query_heads = heads;
+  shared_head.scale = layer.scale;
+  attend(context, shared_head, batch, absorbed, mixed.data);
+  linear_by_heads(context, layer.value_up, heads, batch.tokens, mixed, rank,
+                  {out, size_t(layer.value_up.rows)}, layer.value_up.rows / heads);
   timer.finished(kAttention);
 }
 

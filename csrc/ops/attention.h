@@ -1,34 +1,45 @@
-// Grouped-query attention over a paged cache, for packed sequences.
+// Attention over a paged cache, for packed sequences. ktserve/kernels/interface.py describes the
+// layers.
 #pragma once
 
+#include "ops/batch.h"
 #include "ops/rowwise.h"
 
 namespace kt {
 
-// Sequence s owns tokens [token_starts[s], token_starts[s + 1]) and the pages listed from
-// pages[page_starts[s]]. A slot is page * 16 + the place within the page.
-struct PackedBatch {
-  int tokens;
-  int sequences;
-  const int32_t* positions;
-  const int32_t* slots;
-  const int32_t* token_starts;
-  const int32_t* page_starts;
-  const int32_t* pages;
+struct Rotary {
+  const float* angles;  // [position][width]: cosines, then sines.
+  int width;
 };
 
 struct AttentionLayer {
   KvPages cache;
   int query_heads;
   float scale;
-  const float* angles;  // [position][head_dim]: cosines, then sines.
-  Norm query_norm;      // Per head; a null weight means none.
+  Rotary rotary;
+  Norm query_norm;  // Per head; a null weight means none.
   Norm key_norm;
+  int window;
+  const float* sinks;
+  bool gated;
 };
 
-// `qkv` is [tokens][query heads + 2 * cache heads][head_dim]. Queries and keys are normalised and
-// rotated in place, keys and values are stored, and `out` gets [tokens][query heads][head_dim].
+// `qkv` is [tokens][query heads, each with any gate, + 2 * cache heads][dim]. Queries and keys are
+// normalised and rotated in place, and `out` gets [tokens][query heads][dim].
 void attention(Context& context, const AttentionLayer& layer, const PackedBatch& batch, float* qkv,
                float* out);
+
+struct LatentLayer {
+  KvPages cache;  // One head, whose values are the start of its keys.
+  int heads;
+  float scale;
+  Rotary rotary;
+  Norm norm;
+  Matrix key_up;
+  Matrix value_up;
+};
+
+void latent_attention(Context& context, const LatentLayer& layer, const PackedBatch& batch,
+                      Rows queries, Rows latents, float* out);
 
 }  // namespace kt

@@ -16,6 +16,7 @@ constexpr int kSpanStrips = kSpanColumns / kStripRows;
 // Up to kMaxStripTokens consecutive picks of one expert.
 struct Run {
   const Experts::Expert* expert;
+  const float* biases;
   int first;
   int count;
 };
@@ -26,13 +27,14 @@ struct Run {
 class Pass {
  public:
   void run(Context& context, const std::vector<Experts::Expert>& experts,
-           const RoutedTokens& tokens) {
+           std::span<const float* const> biases, Clamp clamp, const RoutedTokens& tokens) {
     PhaseTimer timer(context);
     context_ = &context;
     tokens_ = tokens;
+    clamp_ = clamp;
     hidden_ = experts[0][Experts::kGate].columns;
     inner_ = experts[0][Experts::kGate].rows;
-    sort_picks(experts);
+    sort_picks(experts, biases);
     if (runs_.empty()) {
       std::fill_n(tokens.out, size_t(tokens.count) * hidden_, 0.0f);
       return;
@@ -49,7 +51,8 @@ class Pass {
   }
 
  private:
-  void sort_picks(const std::vector<Experts::Expert>& experts) {
+  void sort_picks(const std::vector<Experts::Expert>& experts,
+                  std::span<const float* const> biases) {
     const int slots = tokens_.count * tokens_.top_k;
     cursors_.assign(experts.size(), 0);
     for (int slot = 0; slot < slots; ++slot) {
@@ -65,7 +68,8 @@ class Pass {
       // Even runs of whole tiles, so that no short run is left to unpack the weights again.
       const int step = divide_up(divide_up(count, divide_up(count, kMaxStripTokens)), 16) * 16;
       for (int done = 0; done < count; done += step) {
-        runs_.push_back({&experts[id], picks + done, std::min(step, count - done)});
+        runs_.push_back({&experts[id], biases.empty() ? nullptr : biases[id], picks + done,
+                         std::min(step, count - done)});
       }
       picks += count;
     }
@@ -151,8 +155,16 @@ class Pass {
                                 : (*(&run + 1)->expert)[Experts::kGate].data;
       inputs_.multiply(Experts::kGate, gate, s, up.strip(s), rows, run.count, gates);
       inputs_.multiply(Experts::kUp, up, s, next, rows, run.count, ups);
-      context_->kernels.swiglu(gates.values, ups.values, kStripRows, run.count, kStripRows,
-                               activations + s % kSpanStrips * kStripRows, kSpanColumns);
+      float* out = activations + s % kSpanStrips * kStripRows;
+      if (run.biases) {
+        const int row = s * kStripRows;
+        context_->kernels.clamped_swiglu(gates.values, run.biases + row, ups.values,
+                                         run.biases + inner_ + row, clamp_, run.count,
+                                         std::min(kStripRows, inner_ - row), out, kSpanColumns);
+      } else {
+        context_->kernels.swiglu(gates.values, ups.values, kStripRows, run.count, kStripRows, out,
+                                 kSpanColumns);
+      }
     }
   }
 
@@ -190,6 +202,12 @@ class Pass {
       down_.multiply(
           {interleaved_strip(down, first + s), s + 1 < strips ? down.strip(first + s + 1) : after,
            inner_, inner_rows_ + run.first * inner_stride_, inner_stride_, run.count, sums.values});
+      const int row = (first + s) * kStripRows;
+      for (int i = 0; run.biases && i < run.count; ++i) {
+        context_->kernels.add_scaled(run.biases + 2 * inner_ + row, 1,
+                                     std::min(kStripRows, hidden_ - row),
+                                     sums.values + i * kStripRows);
+      }
       context_->kernels.add_weighted(sums.values, &pick_tokens_[run.first],
                                      &pick_weights_[run.first], run.count,
                                      totals + size_t(s) * tokens_.count * kStripRows);
@@ -202,6 +220,7 @@ class Pass {
 
   Context* context_ = nullptr;
   RoutedTokens tokens_{};
+  Clamp clamp_{};
   int hidden_ = 0, inner_ = 0;
   uint64_t number_ = 0;  // Unique in the process; tells threads that their gathered rows are stale.
 
@@ -222,7 +241,11 @@ class Pass {
 
 }  // namespace
 
-Experts::Experts(std::vector<Expert> experts) : experts_(std::move(experts)) {
+Experts::Experts(std::vector<Expert> experts, std::vector<const float*> biases, Clamp clamp)
+    : experts_(std::move(experts)),
+      biases_(std::move(biases)),
+      clamp_(clamp),
+      picks_(experts_.size()) {
   if (experts_.empty()) throw std::invalid_argument("a layer needs at least one expert");
   const int hidden = experts_[0][kGate].columns, inner = experts_[0][kGate].rows;
   for (const Expert& expert : experts_) {
@@ -242,9 +265,13 @@ void Experts::run(Context& context, const RoutedTokens& tokens) const {
   const size_t hidden = experts_[0][kGate].columns;
   for (size_t t = 0; t < size_t(tokens.count); t += kMaxPassTokens) {
     pass.run(
-        context, experts_,
+        context, experts_, biases_, clamp_,
         {tokens.x + t * hidden, tokens.ids + t * tokens.top_k, tokens.weights + t * tokens.top_k,
          tokens.out + t * hidden, std::min(kMaxPassTokens, tokens.count - int(t)), tokens.top_k});
+  }
+  for (const int64_t id : std::span(tokens.ids, size_t(tokens.count) * tokens.top_k)) {
+    if (id < 0) continue;
+    picks_[id].store(picks_[id].load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   }
 }
 

@@ -78,6 +78,33 @@ void linear(Context& context, std::span<const Matrix> matrices, const float* bia
   timer.finished(kLinears);
 }
 
+void linear_by_heads(Context& context, const Matrix& matrix, int heads, int tokens, Rows x,
+                     int x_step, Rows out, int out_step) {
+  const FormatKernels kernels = context.kernels.for_format(matrix.format, matrix.columns);
+  const size_t stride = spread_stride(kernels.input_bytes(matrix.columns));
+  const int strips = matrix.strips() / heads, blocks = divide_up(tokens, kMaxStripTokens);
+  context.pool.run(heads * blocks, [&](int task) {
+    const int head = task / blocks, first = task % blocks * kMaxStripTokens;
+    const int count = std::min(kMaxStripTokens, tokens - first);
+    thread_local Buffer<uint8_t> buffer;
+    uint8_t* inputs = buffer.reserve((kMaxStripTokens + kInputPaddingRows) * stride);
+    for (int t = 0; t < count; ++t) {
+      kernels.prepare(x[first + t] + head * x_step, 0, matrix.columns, matrix.columns,
+                      inputs + t * stride);
+    }
+    StripSums sums;
+    for (int s = 0; s < strips; ++s) {
+      const int strip = head * strips + s;
+      kernels.multiply({interleaved_strip(matrix, strip), matrix.strip(strip + 1), matrix.columns,
+                        inputs, stride, count, sums.values});
+      for (int t = 0; t < count; ++t) {
+        std::copy_n(sums.values + t * kStripRows, kStripRows,
+                    out[first + t] + head * out_step + s * kStripRows);
+      }
+    }
+  });
+}
+
 void embed(Context& context, const Matrix& table, const int32_t* ids, int tokens, float scale,
            float* out) {
   const FormatKernels kernels = context.kernels.for_format(table.format, table.columns);

@@ -1,10 +1,35 @@
 #include "ops/rowwise.h"
 
 #include <algorithm>
+#include <cmath>
+#include <vector>
 
 #include "runtime/buffer.h"
 
 namespace kt {
+namespace {
+
+constexpr float kExcluded = -INFINITY;
+
+void exclude_weak_groups(const Routing& routing, int experts, float* choices) {
+  const int size = experts / routing.groups;
+  thread_local std::vector<float> ranks;
+  ranks.clear();
+  for (int first = 0; first < experts; first += size) {
+    float best[2] = {kExcluded, kExcluded};
+    for (int e = first; e < first + size; ++e) {
+      best[1] = std::max(best[1], std::min(best[0], choices[e]));
+      best[0] = std::max(best[0], choices[e]);
+    }
+    ranks.push_back(routing.rank_by_two ? best[0] + best[1] : best[0]);
+  }
+  for (int n = 0; n < routing.kept_groups; ++n) *std::ranges::max_element(ranks) = kExcluded;
+  for (int group = 0; group < routing.groups; ++group) {
+    if (ranks[group] != kExcluded) std::fill_n(choices + group * size, size, kExcluded);
+  }
+}
+
+}  // namespace
 
 void add_and_norm(Context& context, float* residual, const float* branch, float branch_scale,
                   Norm norm, float gain, int tokens, int width, float* out) {
@@ -22,22 +47,46 @@ void swiglu(Context& context, const float* gate_up, int tokens, int width, float
   });
 }
 
-void route(Context& context, const float* logits, int tokens, int experts, int top_k,
-           bool renormalise, int64_t* ids, float* weights) {
+void normalise(Context& context, Rows x, Norm norm, int tokens, int width, Rows out) {
+  for_each_row(context, tokens, width, [&](int t) {
+    context.kernels.rms_norm(x[t], norm.weight, norm.epsilon, 1, width, out[t]);
+  });
+}
+
+void add_gated(Context& context, float* sum, const float* x, const float* gates, int tokens,
+               int width) {
+  for_each_row(context, tokens, width, [&](int t) {
+    const float share = gates ? 1 / (1 + std::exp(-gates[t])) : 1;
+    context.kernels.add_scaled(x + size_t(t) * width, share, width, sum + size_t(t) * width);
+  });
+}
+
+void route(Context& context, const float* logits, const float* bias, int tokens, int experts,
+           const Routing& routing, int64_t* ids, float* weights) {
+  const int top_k = routing.top_k;
   for_each_row(context, tokens, experts * top_k, [&](int t) {
     thread_local Buffer<float> buffer;
-    float* scores = buffer.reserve(experts);
-    std::copy_n(logits + size_t(t) * experts, experts, scores);
-    const float total = context.kernels.exponentiate(scores, experts);
-    float chosen = 0;
-    for (int j = t * top_k; j < (t + 1) * top_k; ++j) {
-      float* best = std::max_element(scores, scores + experts);
-      ids[j] = best - scores;
-      weights[j] = *best;
-      chosen += *best;
-      *best = -1;
+    float* scores = buffer.reserve(2 * experts);
+    float* choices = scores + experts;
+    float total = 1;
+    if (routing.sigmoid) {
+      std::fill_n(scores, experts, 1.0f);
+      context.kernels.apply_gate(logits + size_t(t) * experts, experts, scores);
+    } else {
+      std::copy_n(logits + size_t(t) * experts, experts, scores);
+      total = context.kernels.exponentiate(scores, experts);
     }
-    for (int j = t * top_k; j < (t + 1) * top_k; ++j) weights[j] /= renormalise ? chosen : total;
+    for (int e = 0; e < experts; ++e) choices[e] = bias ? scores[e] + bias[e] : scores[e];
+    if (routing.kept_groups < routing.groups) exclude_weak_groups(routing, experts, choices);
+    float chosen = 1e-20f;
+    for (int j = t * top_k; j < (t + 1) * top_k; ++j) {
+      ids[j] = std::max_element(choices, choices + experts) - choices;
+      choices[ids[j]] = kExcluded;
+      chosen += weights[j] = scores[ids[j]];
+    }
+    for (int j = t * top_k; j < (t + 1) * top_k; ++j) {
+      weights[j] = weights[j] / (routing.renormalise ? chosen : total) * routing.scale;
+    }
   });
 }
 

@@ -17,8 +17,26 @@ void add_and_norm(Context& context, float* residual, const float* branch, float 
 // `gate_up` is [tokens][2 * width], gates first; out = silu(gate) * up.
 void swiglu(Context& context, const float* gate_up, int tokens, int width, float* out);
 
-// The `top_k` likeliest experts under softmax(logits), lowest id first among equals.
-void route(Context& context, const float* logits, int tokens, int experts, int top_k,
-           bool renormalise, int64_t* ids, float* weights);
+// x = norm(x) is allowed.
+void normalise(Context& context, Rows x, Norm norm, int tokens, int width, Rows out);
+
+// sum[t] += x[t] * sigmoid(gates[t]), or x[t] alone if `gates` is null.
+void add_gated(Context& context, float* sum, const float* x, const float* gates, int tokens,
+               int width);
+
+// ktserve/kernels/interface.py describes it.
+struct Routing {
+  int top_k;
+  bool renormalise;
+  bool sigmoid;
+  float scale;
+  int groups;
+  int kept_groups;
+  bool rank_by_two;
+};
+
+// Among equals the lowest id comes first. `bias` may be null.
+void route(Context& context, const float* logits, const float* bias, int tokens, int experts,
+           const Routing& routing, int64_t* ids, float* weights);
 
 }  // namespace kt

@@ -40,6 +40,14 @@ class PhaseTimer {
   std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
 };
 
+// Rows of floats that may be columns of a wider array.
+struct Rows {
+  float* data;
+  size_t stride;
+
+  float* operator[](size_t row) const { return data + row * stride; }
+};
+
 constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
 // Calls body(row) for each row, in tasks large enough to be worth handing to another thread.

@@ -7,6 +7,7 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ktserve.api.monitoring import OPEN_PATHS
 from ktserve.api.refusals import refusal
 from ktserve.errors import RequestError
 from ktserve.settings import Settings
@@ -38,7 +39,7 @@ class Guard:
                 "other sites may call this server only with --api_key or --web_cross_domain true"
             )
             answer = refusal(path, RequestError(reason), 403)
-        elif path != "/health" and not self._has_key(headers):
+        elif path not in OPEN_PATHS and not self._has_key(headers):
             answer = refusal(
                 path, RequestError("the API key is missing or wrong", code="invalid_api_key"), 401
             )

@@ -2,27 +2,17 @@
 
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from ktserve.api import anthropic, ollama, tokens
+from ktserve.api import anthropic, monitoring, ollama, tokens
 from ktserve.api.access import Guard, allowed_origins
 from ktserve.api.bodies import SCHEMAS
-from ktserve.api.exchange import json_response
 from ktserve.api.openai import chat, completions, models, responses
 from ktserve.api.refusals import STATUSES, refuse
 from ktserve.api.service import Service
-
-
-async def _health(request: Request) -> Response:
-    if loading := request.app.state.service.loading:
-        progress = round(loading.share, 3)
-        return json_response(
-            {"status": "loading", "phase": loading.phase, "progress": progress}, 503
-        )
-    return json_response({"status": "ok"})
 
 
 class _App(FastAPI):
@@ -36,9 +26,8 @@ class _App(FastAPI):
 def create_app(service: Service) -> FastAPI:
     app = _App(title="ktserve", docs_url=None, redoc_url=None)
     app.state.service = service
-    for protocol in (chat, completions, models, responses, anthropic, ollama, tokens):
+    for protocol in (chat, completions, models, responses, anthropic, monitoring, ollama, tokens):
         app.include_router(protocol.router)
-    app.add_api_route("/health", _health)
     for kind in (*STATUSES, HTTPException):
         app.add_exception_handler(kind, refuse)
     app.add_middleware(Guard, settings=service.settings)

@@ -57,7 +57,7 @@ def post(router: APIRouter, path: str) -> Callable[[Handler], Handler]:
         async def route(request: Request) -> Response:
             service = request.app.state.service
             service.check_ready()
-            data = await _read(request)
+            data = await read_bytes(request)
             if len(data) < _SMALL_BODY:
                 return await handler(service, _parse(data, schema))
             return await handler(service, await asyncio.to_thread(_parse, data, schema))
@@ -73,7 +73,7 @@ def post(router: APIRouter, path: str) -> Callable[[Handler], Handler]:
     return add
 
 
-async def _read(request: Request) -> bytearray:
+async def read_bytes(request: Request) -> bytearray:
     too_large = TooLargeError(f"the body is over the limit of {MOST_BODY_BYTES >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise too_large

@@ -31,7 +31,7 @@ def named_event(kind: str, **fields: Any) -> str:
     return f"event: {kind}\n" + event({"type": kind, **fields})
 
 
-async def _while_connected(receive: Receive, *work: Awaitable[None]) -> None:
+async def while_connected(receive: Receive, *work: Awaitable[None]) -> None:
     """Runs until one of `work` ends or the client leaves, and then cancels the rest."""
 
     async def disconnected() -> None:
@@ -59,7 +59,7 @@ class Deferred(Response):
         async def answer() -> None:
             await json_response(await self._make())(scope, receive, send)
 
-        await _while_connected(receive, answer())
+        await while_connected(receive, answer())
 
 
 class Stream(Response):
@@ -94,5 +94,5 @@ class Stream(Response):
                     await write(self._keep_alive())
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        await _while_connected(receive, write_all(), keep_alive())
+        await while_connected(receive, write_all(), keep_alive())
         await write("", more=False)

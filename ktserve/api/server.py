@@ -6,6 +6,7 @@ import signal
 import socket
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from ktserve.api.app import create_app
 from ktserve.api.service import Service
@@ -16,10 +17,13 @@ from ktserve.settings import Settings
 _DRAIN_SECONDS = 3
 
 
-async def serve(settings: Settings, listener: socket.socket) -> None:
-    service = Service(settings)
+def http_server(
+    app: ASGIApp, settings: Settings, listener: socket.socket
+) -> tuple[uvicorn.Server, str]:
+    """A server that signals stop, and its URL."""
     config = uvicorn.Config(
-        create_app(service),
+        app,
+        ws="none",
         log_level="warning",
         lifespan="off",
         timeout_graceful_shutdown=_DRAIN_SECONDS,
@@ -42,6 +46,12 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
     if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
         log.warning("Anyone who can reach %s can use this server; set --api_key", url)
     log.info("Listening on %s", url)
+    return server, url
+
+
+async def serve(settings: Settings, listener: socket.socket) -> None:
+    service = Service(settings)
+    server, url = http_server(create_app(service), settings, listener)
     http = asyncio.create_task(server.serve([listener]))
     model = asyncio.create_task(
         service.run(lambda: log.info("Ready: %s at %s/v1", service.model_name, url))

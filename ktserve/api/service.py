@@ -5,9 +5,9 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, TypeVar
 
+from ktserve.api.metrics import Metrics
 from ktserve.chat.conversation import Conversation
 from ktserve.chat.events import Event
 from ktserve.chat.generation import Generation
@@ -15,11 +15,11 @@ from ktserve.chat.options import Options
 from ktserve.chat.prompts import Prompts
 from ktserve.chat.tokenizer import Tokenizer
 from ktserve.engine.client import EngineClient
-from ktserve.engine.messages import Loading, Output, Ready
+from ktserve.engine.messages import Loading, Output, Ready, Status
 from ktserve.errors import EngineError, KtserveError
 from ktserve.logs import log
+from ktserve.planning.sources import locate
 from ktserve.settings import Settings
-from ktserve.weights.sources import model_folder
 
 MOST_CHOICES = 256
 MOST_OPEN_GENERATIONS = 1024
@@ -38,11 +38,19 @@ class BusyError(KtserveError):
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.model_name = settings.model_name or Path(settings.model_path).absolute().name
+        self.model_name = settings.served_name
         self.started_at = int(time.time())
         self.loading: Loading | None = Loading("finding the model", 0.0)
-        self._client = EngineClient(settings, self._note_status)
+        self.metrics = Metrics()
+        self._client = EngineClient(self._note_status)
         self._limits: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
+
+    @property
+    def restarts(self) -> int:
+        return self._client.restarts
+
+    async def status(self) -> Status:
+        return await self._client.status()
 
     def check_ready(self) -> None:
         if self.loading:
@@ -54,8 +62,8 @@ class Service:
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Loads the model and serves until cancelled. Raises KtserveError if it cannot."""
-        folder = await _in_daemon_thread(lambda: model_folder(self.settings))
-        engine = asyncio.create_task(self._client.supervise(folder))
+        located, folder = await _in_daemon_thread(lambda: locate(self.settings))
+        engine = asyncio.create_task(self._client.supervise(located, folder))
         tokenizer = _in_daemon_thread(lambda: Tokenizer(folder, self.settings.trust_remote_code))
         try:
             # The engine's verdict comes first, as it knows best what is wrong with a folder.
@@ -84,7 +92,7 @@ class Service:
     ) -> AsyncGenerator[tuple[int, list[Event]], None]:
         """For each token, whose it is and what it adds. Closing it early cancels them all."""
         unfinished = {generation.request.id: n for n, generation in enumerate(generations)}
-        outputs = asyncio.Queue[Output]()
+        outputs, outcome = asyncio.Queue[Output](), "cancelled"
         try:
             for generation in generations:
                 self._client.submit(generation.request, outputs)
@@ -93,14 +101,18 @@ class Service:
                 if (index := unfinished.get(output.id)) is None:
                     continue
                 if output.finish == "error":
+                    outcome = "error"
                     raise EngineError(output.error)
                 events = generations[index].push(output)
-                if generations[index].completion.finish_reason:
+                self.metrics.generated += 1
+                if reason := generations[index].completion.finish_reason:
+                    self.metrics.record(output.id, generations[index].completion, reason)
                     self._client.cancel(output.id)
                     del unfinished[output.id]
                 yield index, events
         finally:
-            for request_id in unfinished:
+            for request_id, index in unfinished.items():
+                self.metrics.record(request_id, generations[index].completion, outcome)
                 self._client.cancel(request_id)
 
     async def finish(self, *generations: Generation) -> None:

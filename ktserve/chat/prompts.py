@@ -103,7 +103,8 @@ class Prompts:
 
     def _sampling(self, options: Options) -> Sampling:
         def setting(name: str, neutral: float) -> Any:
-            choices = (getattr(options, name), self.tokenizer.defaults.get(name), neutral)
+            flag = getattr(self._settings, name, None)
+            choices = (getattr(options, name), flag, self.tokenizer.defaults.get(name), neutral)
             return next(value for value in choices if isinstance(value, int | float))
 
         return Sampling(

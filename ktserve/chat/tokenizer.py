@@ -5,10 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from ktserve.chat.template import ChatTemplate
 from ktserve.errors import StartupError, one_line
+from ktserve.weights.vocabulary import load_tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -21,9 +20,7 @@ def well_formed(text: str) -> str:
 class Tokenizer:
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         try:
-            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=trust_remote_code
-            )
+            self._tokenizer: Any = load_tokenizer(folder, trust_remote_code)
             self._backend = self._tokenizer.backend_tokenizer
         # transformers raises whatever a damaged file happens to cause.
         except Exception as error:
@@ -38,7 +35,8 @@ class Tokenizer:
         self._backend.no_padding()
         self.defaults = _read_json(folder / "generation_config.json")
         ends = [self._tokenizer.eos_token_id]
-        for source in (self.defaults, _read_json(folder / "config.json")):
+        config = _read_json(folder / "config.json")
+        for source in (self.defaults, config, config.get("text_config") or {}):
             value = source.get("eos_token_id")
             ends += value if isinstance(value, list) else [value]
         self.end_tokens = frozenset(token for token in ends if isinstance(token, int))

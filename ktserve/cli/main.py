@@ -1,42 +1,50 @@
 """The `ktserve` command."""
 
-import asyncio
-import socket
+import importlib
+import os
 import sys
 
-from ktserve.cli.flags import parse_settings
-from ktserve.errors import KtserveError, StartupError, one_line
-from ktserve.logs import log_to_stderr
-from ktserve.settings import Settings
+from ktserve.cli.commands import COMMANDS, help_text
+from ktserve.cli.flags import parse
+from ktserve.errors import KtserveError, one_line
+from ktserve.logs import log, log_to_stderr
+
+# Where `kt run` listens, so that its clients need no change.
+_RUN_PORT = 30000
 
 
-def _listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
-    except (OSError, TypeError) as error:
-        raise StartupError(
-            f"cannot listen on {settings.host}:{settings.port} ({one_line(error)}); "
-            "choose another --port or --host"
-        ) from error
-    # Connections inherit this. Without it, small events wait for the last one's acknowledgement.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def _serve(settings: Settings) -> None:
-    log_to_stderr(settings.log_level)
-    # The port is taken before the slow imports, so that one in use fails at once.
-    with _listen(settings) as listener:
-        from ktserve.api.server import serve
-
-        asyncio.run(serve(settings, listener))
+def _dispatch(words: list[str]) -> None:
+    if words[:1] in (["version"], ["--version"]):
+        print("ktserve", importlib.import_module("importlib.metadata").version("ktserve"))
+        return
+    is_run = words[:1] == ["run"]
+    name = "serve" if is_run else words[0] if words and words[0] in COMMANDS else None
+    command = COMMANDS[name or "serve"]
+    arguments = parse(words[bool(name) :], command.options, command.takes_model)
+    if arguments.options.get("help") or not words:
+        print(help_text(name))
+        return
+    if is_run:
+        arguments.values.setdefault("port", _RUN_PORT)
+    if arguments.options.get("dry_run"):
+        command = COMMANDS["plan"]
+    quiet = "warning" if command.module in ("plan", "doctor") else "info"
+    log_to_stderr(arguments.values.get("log_level", quiet))
+    arguments.log_unused()
+    importlib.import_module(f"ktserve.cli.{command.module}").run(arguments)
 
 
 def main() -> None:
     try:
-        _serve(parse_settings(sys.argv[1:]))
+        _dispatch(sys.argv[1:])
     except KtserveError as error:
         sys.exit(f"ktserve: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:
+        os._exit(141)
+    except Exception as error:
+        log.debug("The command failed", exc_info=True)
+        sys.exit(
+            f"ktserve: {type(error).__name__}: {one_line(error)}; --log_level debug says where"
+        )

@@ -22,11 +22,13 @@ from ktserve.engine.messages import (
     Command,
     Failed,
     Generate,
+    Inspect,
     Loading,
     Output,
     Outputs,
     Ready,
     Report,
+    Status,
 )
 from ktserve.engine.watchdog import STALLED_STATUS
 from ktserve.errors import EngineError
@@ -41,14 +43,16 @@ MOST_RESTARTS = 4
 
 
 class EngineClient:
-    def __init__(self, settings: Settings, on_status: Callable[[Loading | Ready], None]) -> None:
-        self._settings = settings
+    def __init__(self, on_status: Callable[[Loading | Ready], None]) -> None:
         self._on_status = on_status
         self._streams: dict[int, asyncio.Queue[Output]] = {}
         self._socket: zmq.asyncio.Socket | None = None
         self._ready_at: float | None = None
+        self.restarts = 0
+        self._status = Status()
+        self._status_due: asyncio.Event | None = None
 
-    async def _run(self, folder: Path) -> NoReturn:
+    async def _run(self, settings: Settings, folder: Path) -> NoReturn:
         """Serves until cancelled. Raises EngineError if the engine fails or ends."""
         fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
         private = tempfile.mkdtemp(prefix="ktserve-", dir=None if fits else "/tmp")
@@ -57,7 +61,7 @@ class EngineClient:
         socket = self._socket = context.socket(zmq.PAIR)
         socket.hwm = 0
         socket.bind(address)
-        process = self._spawn(address, folder)
+        process = self._spawn(address, settings, folder)
         reason = "the server is shutting down"
         try:
             await self._listen(socket, process, private)
@@ -65,7 +69,7 @@ class EngineClient:
             reason = str(error)
             raise
         finally:
-            self._socket = None
+            self._socket, self._status, self._status_due = None, Status(), None
             for request_id, stream in self._streams.items():
                 stream.put_nowait(Output(request_id, finish="error", error=reason))
             self._streams.clear()
@@ -74,13 +78,13 @@ class EngineClient:
             context.destroy(linger=0)
             shutil.rmtree(private, ignore_errors=True)
 
-    async def supervise(self, folder: Path) -> NoReturn:
+    async def supervise(self, settings: Settings, folder: Path) -> NoReturn:
         """Restarts an engine that fails once it has been ready. Raises EngineError on giving up."""
         failures = 0
         while True:
             self._ready_at = None
             try:
-                await self._run(folder)
+                await self._run(settings, folder)
             except EngineError as error:
                 if self._ready_at is None and not failures:
                     raise
@@ -90,6 +94,7 @@ class EngineClient:
                     raise EngineError(
                         f"{error}; giving up after {MOST_RESTARTS} restarts"
                     ) from error
+                self.restarts += 1
                 pause = 2 ** (failures - 1)
                 log.error("Restarting in %d s: %s", pause, error)
                 self._on_status(Loading("restarting the engine", 0.0))
@@ -98,6 +103,16 @@ class EngineClient:
     @property
     def open_requests(self) -> int:
         return len(self._streams)
+
+    async def status(self) -> Status:
+        """The last one known, if the engine is in a long step."""
+        if self._socket and self._ready_at and not self._status_due:
+            self._status_due = asyncio.Event()
+            self._send(Inspect())
+        if self._status_due:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._status_due.wait(), 1)
+        return self._status
 
     def submit(self, request: Generate, outputs: asyncio.Queue[Output]) -> None:
         """Its outputs go to the queue until the last, or until it is cancelled."""
@@ -115,7 +130,7 @@ class EngineClient:
         if self._socket is not None:
             self._socket.send(msgspec.msgpack.encode(command))
 
-    def _spawn(self, address: str, folder: Path) -> subprocess.Popen[bytes]:
+    def _spawn(self, address: str, settings: Settings, folder: Path) -> subprocess.Popen[bytes]:
         # -P and PYTHONPATH give the child exactly this process's modules.
         command = [sys.executable, "-P", "-m", "ktserve.engine.process", address, str(folder)]
         path = os.pathsep.join(entry or os.getcwd() for entry in sys.path)
@@ -124,7 +139,7 @@ class EngineClient:
         )
         assert process.stdin
         with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(msgspec.json.encode(self._settings) + b"\n")
+            process.stdin.write(msgspec.json.encode(settings) + b"\n")
         return process
 
     async def _listen(
@@ -147,6 +162,10 @@ class EngineClient:
                         stream.put_nowait(output)
                         if output.finish:
                             del self._streams[output.id]
+            elif isinstance(report, Status):
+                due, self._status, self._status_due = self._status_due, report, None
+                if due:
+                    due.set()
             elif isinstance(report, Failed):
                 raise EngineError(report.reason)
             else:

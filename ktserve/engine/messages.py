@@ -82,9 +82,29 @@ class Ready(Struct, tag=True):
     weight_bytes: int
 
 
+class Inspect(Struct, tag=True):
+    """Asks for a Status."""
+
+
+class LayerUse(Struct, array_like=True):
+    picks: list[float]  # For each expert, in any unit; recent ones if VRAM caches the layer.
+    in_vram: list[bool]
+
+
+class Status(Struct, tag=True):
+    running: int = 0
+    waiting: int = 0
+    kv_tokens: int = 0
+    kv_tokens_used: int = 0
+    # Experts that decode steps have needed: found in VRAM, fetched to it, left to the CPU.
+    expert_tally: tuple[int, ...] = (0, 0, 0)
+    memory: dict[str, dict[str, int]] = {}
+    layers: list[LayerUse] = []
+
+
 class Failed(Struct, tag=True):
     reason: str
 
 
-Command = Generate | Cancel
-Report = Outputs | Loading | Ready | Failed
+Command = Generate | Cancel | Inspect
+Report = Outputs | Loading | Ready | Status | Failed

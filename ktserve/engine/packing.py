@@ -17,7 +17,7 @@ class Packer:
 
     def __init__(self, device: torch.device, tokens: int, sequences: int, context: int) -> None:
         pages = sequences * (context // PAGE_TOKENS + 1)
-        size = 4 * (tokens + sequences) + 2 * sequences + pages + 32
+        size = 4 * (tokens + sequences) + 6 * sequences + pages + 32
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         # One is filled while the copy from the other may still be waiting its turn.
         pinned = device.type == "cuda"
@@ -26,9 +26,10 @@ class Packer:
         self._starts: list[int] = []
 
     def upload(self, step: Step) -> None:
-        ids, positions, slots, pages, rows = (array("i") for _ in range(5))
+        ids, positions, slots, pages, rows, states = (array("i") for _ in range(6))
         token_starts, page_starts = array("i", [0]), array("i", [0])
-        for sequence, start, end, logits, _, source_row in step.chunks:
+        for sequence, start, end, logits, _, source_row, state_slots in step.chunks:
+            states.extend(state_slots)
             ids.extend(sequence.tokens[start:end] or [-1 - source_row])
             positions.extend(range(start, end))
             own = sequence.pages
@@ -41,7 +42,7 @@ class Packer:
             page_starts.append(len(pages))
         packed, self._starts = array("i"), []
         # Pages come last because only their number varies between equal steps.
-        for section in (ids, positions, slots, token_starts, page_starts, rows, pages):
+        for section in (ids, positions, slots, token_starts, page_starts, rows, states, pages):
             packed.extend([0] * (-len(packed) % 4))
             self._starts.append(len(packed))
             packed.extend(section)
@@ -62,9 +63,10 @@ class Packer:
             sequences + 1,
             sequences + 1,
             logit_rows,
+            4 * sequences,
             len(self._buffer),
         )
-        ids, positions, slots, token_starts, page_starts, rows, pages = (
+        ids, positions, slots, token_starts, page_starts, rows, states, pages = (
             self._buffer[start : start + size]
             for start, size in zip(self._starts, sizes, strict=True)
         )
@@ -79,5 +81,6 @@ class Packer:
             token_starts=token_starts,
             page_starts=page_starts,
             pages=pages,
+            states=states.view(-1, 4),
             logit_rows=None if logit_rows == tokens else rows,
         )

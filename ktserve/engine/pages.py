@@ -1,6 +1,7 @@
 """Ownership of KV pages, and reuse of those whose tokens are asked for again."""
 
 import hashlib
+import itertools
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -20,6 +21,8 @@ class PagePool:
         self._holders = [0] * count
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        # Pages handed out again since this was last emptied, with what they still hold.
+        self.evicted: list[tuple[bytes, int]] = []
 
     @property
     def available(self) -> int:
@@ -28,9 +31,15 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)
 
+    def longest_idle(self, count: int | None) -> list[tuple[bytes, int]]:
+        return [(self._key_of[page], page) for page in itertools.islice(self._idle, count)]
+
+    def can_take(self, reused: list[int], fresh: int) -> bool:
+        return fresh + sum(page in self._idle for page in reused) <= self.available
+
     def take(self, reused: list[int], fresh: int) -> list[int] | None:
         """Holds `reused` and `fresh` more pages, and returns them all; or holds nothing."""
-        if fresh + sum(page in self._idle for page in reused) > self.available:
+        if not self.can_take(reused, fresh):
             return None
         for page in reused:
             self._idle.pop(page, None)
@@ -57,5 +66,6 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
-        del self._page_of[self._key_of.pop(page)]
+        self.evicted.append((self._key_of.pop(page), page))
+        del self._page_of[self.evicted[-1][0]]
         return page

@@ -1,6 +1,7 @@
 """The engine's process: `python -m ktserve.engine.process ADDRESS FOLDER`, settings on stdin."""
 
 import os
+import re
 import select
 import signal
 import sys
@@ -12,7 +13,16 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 import zmq
 
-from ktserve.engine.messages import Cancel, Command, Failed, Loading, Output, Outputs, Report
+from ktserve.engine.messages import (
+    Cancel,
+    Command,
+    Failed,
+    Inspect,
+    Loading,
+    Output,
+    Outputs,
+    Report,
+)
 from ktserve.engine.watchdog import Watchdog
 from ktserve.errors import KtserveError, one_line
 from ktserve.logs import Progress, log, log_to_stderr
@@ -20,6 +30,8 @@ from ktserve.settings import Settings
 
 if TYPE_CHECKING:
     from ktserve.engine.engine import Engine
+
+_LESS = "lower --gpu_memory_gb, --cache_lens or --chunk_size"
 
 
 def _exit_with_parent() -> None:
@@ -34,10 +46,15 @@ def _serve(
     decoder = msgspec.msgpack.Decoder(Command)
     while True:
         while engine.idle or socket.poll(0):
+            if engine.idle:
+                watchdog.note("saving prefixes")
+                engine.save_prefixes(lambda: not socket.poll(0))
             watchdog.note(None)
             command = decoder.decode(socket.recv())
             if isinstance(command, Cancel):
                 engine.cancel(command.id)
+            elif isinstance(command, Inspect):
+                send(engine.status())
             elif len(command.prompt) + command.max_tokens > engine.limits.context_tokens:
                 reason = "the engine has restarted with a shorter context"
                 send(Outputs([Output(command.id, finish="error", error=reason)]))
@@ -70,8 +87,8 @@ def main(address: str, folder: str) -> None:
         watchdog.note(phase)
         send(Loading(phase, share))
 
+    watchdog = Watchdog(settings.stall_seconds)
     try:
-        watchdog = Watchdog(settings.stall_seconds)
         progress = Progress(report_progress)
         progress.begin("starting the engine")
         from ktserve.engine.engine import Engine
@@ -82,8 +99,17 @@ def main(address: str, folder: str) -> None:
     except KtserveError as error:
         send(Failed(str(error)))
     except Exception as error:
-        log.exception("The engine failed")
-        send(Failed(f"the engine failed: {one_line(error)}"))
+        if isinstance(error, MemoryError) or re.search(
+            "out of memory|(?i:cannot|can't) allocate", str(error)
+        ):
+            send(
+                Failed(
+                    f"out of memory while {watchdog.activity} ({one_line(error)[:120]}); {_LESS}"
+                )
+            )
+        else:
+            log.exception("The engine failed")
+            send(Failed(f"the engine failed: {one_line(error)}"))
     context.destroy(linger=2000)
     # A normal exit would wait for the GPU, which may be what failed.
     os._exit(1)

@@ -8,19 +8,20 @@ import torch
 from ktserve.engine.messages import Generate, Logprobs, Sampling
 from ktserve.engine.packing import Packer
 from ktserve.engine.sampler import log_probabilities, sample
-from ktserve.engine.sequence import Chunk, Sample, Sequence, Step
+from ktserve.engine.selftest import check_kernels
+from ktserve.engine.sequence import Chunk, Sample, Sequence, StateSlots, Step
 from ktserve.engine.shaping import shape_logits
 from ktserve.errors import one_line
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.staging import HEAD_ROWS, MOST_RECORDED_TOKENS
 from ktserve.logs import Progress, log
-from ktserve.planning.loader import LoadedModel
+from ktserve.planning.loader import LoadedModel, Stage
 from ktserve.settings import PAGE_TOKENS
 
 # A recording on the CPU keeps all its activations, and larger batches hide Python's cost anyway.
 _MOST_RECORDED_ON_CPU = 8
-# Between them these reach every tile size, and the last is the largest step there can be.
-_WARM_UP_LENGTHS = (12, 24, 100, 600, 2**31)
+# Between them these reach every tile size.
+_WARM_UP_LENGTHS = (12, 24, 100, 600)
 
 Result = Callable[[], list[Sample]]
 
@@ -31,47 +32,54 @@ class Runner:
         plan = model.plan
         self._device = model.kernels.device
         self._gpus = list(model.runtime.gpus.values())
-        sequences = plan.settings.max_batch_size
-        self._packer = Packer(self._device, plan.chunk_tokens, sequences, plan.context_tokens)
-        self._sampled = torch.zeros(sequences, dtype=torch.int32, device=self._device)
+        sizes = (plan.chunk_tokens, plan.sequences, plan.context_tokens)
+        devices = {self._device, *(stage.kernels.device for stage in model.stages)}
+        self._packers = {device: Packer(device, *sizes) for device in devices}
+        self._sampled = torch.zeros(plan.sequences, dtype=torch.int32, device=self._device)
         self._recordings: dict[int, Callable[[], torch.Tensor]] = {}
 
     @property
     def runs_ahead(self) -> bool:
         """Whether launching a decode step returns before the step is done."""
-        return bool(self._gpus and self._recordings)
+        return bool(self._recordings) and all(s.kernels in self._gpus for s in self._model.stages)
 
     @torch.inference_mode()
     def prepare(self, progress: Progress) -> None:
         """Runs each kind of step once, so that no request waits for a compiler, and records."""
-        plan = self._model.plan
-        longest = min(plan.chunk_tokens, plan.context_tokens)
-        lengths = [1, 2]
-        if self._gpus:
-            lengths += sorted({min(length, longest) for length in _WARM_UP_LENGTHS})
-        progress.begin("compiling kernels" if self._gpus else "checking the model", len(lengths))
-        for length in lengths:
-            self.launch(_blank_step([min(length, longest)]))()
-            progress.advance()
-        self.launch(_blank_step([min(HEAD_ROWS, longest)], Sampling(prompt_logprobs=1)))()
-        if self._gpus and not plan.settings.use_cuda_graph:
+        self._warm_up(progress)
+        if self._gpus and not self._model.plan.settings.use_cuda_graph:
             log.info("CUDA graphs are off: decode runs eagerly, which is slower")
-        elif self._model.replayable:
+        elif self._model.stages:
             self._record_decode_steps(progress)
         self.rest()
 
+    def _warm_up(self, progress: Progress) -> None:
+        """A GPU also runs the largest step there can be, so that it runs out of memory now."""
+        plan = self._model.plan
+        longest = min(plan.chunk_tokens, plan.context_tokens)
+        steps = [_blank_step([1]), _blank_step([min(2, longest)])]
+        if self._gpus:
+            steps += [_blank_step([length]) for length in _WARM_UP_LENGTHS if length < longest]
+            steps.append(_blank_step([1] * (plan.sequences - 1) + [longest]))
+        steps.append(_blank_step([min(HEAD_ROWS, longest)], Sampling(prompt_logprobs=1)))
+        progress.begin("compiling kernels" if self._gpus else "warming up", len(steps))
+        for step in steps:
+            self.launch(step)()
+            progress.advance()
+        check_kernels(self._model, progress)
+
     def _record_decode_steps(self, progress: Progress) -> None:
         most = MOST_RECORDED_TOKENS if self._gpus else _MOST_RECORDED_ON_CPU
-        most = min(most, self._model.plan.settings.max_batch_size)
+        most = min(most, self._model.plan.sequences)
         progress.begin("recording decode steps", most)
         # Largest first, so that the others reuse its memory.
         for size in range(most, 0, -1):
             step = _blank_step([1] * size)
             if self._gpus:
                 self.launch(step)()
-            self._packer.upload(step)
+            self._upload(step)
             try:
-                recording = self._model.kernels.record(partial(self._decode, self._packer.batch()))
+                recording = self._record_stages(size)
             except RuntimeError as error:
                 log.warning("Decode runs eagerly, as recording it failed: %s", one_line(error))
                 self._recordings.clear()
@@ -79,10 +87,33 @@ class Runner:
             self._recordings[size] = recording
             progress.advance()
 
+    def _record_stages(self, size: int) -> Callable[[], torch.Tensor]:
+        """Each device records its own layers, which start from a buffer that the last one fills."""
+        width = self._model.plan.blueprint.config.hidden_size
+        recorded: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = []
+        for stage in self._model.stages:
+            device = stage.kernels.device
+            batch = self._packers[device].batch()
+            x = torch.zeros(size, width, device=device) if recorded else batch.token_ids
+            recorded.append((x, stage.kernels.record(partial(self._decode, stage, batch, x))))
+
+        def replay() -> torch.Tensor:
+            out = recorded[0][1]()
+            for x, recording in recorded[1:]:
+                x.copy_(out)
+                out = recording()
+            return out
+
+        return replay
+
+    def _upload(self, step: Step) -> None:
+        for packer in self._packers.values():
+            packer.upload(step)
+
     @torch.inference_mode()
     def launch(self, step: Step) -> Result:
         """Starts the step. Calling the result waits for its samples."""
-        self._packer.upload(step)
+        self._upload(step)
         recording = self._recordings.get(len(step.chunks)) if step.is_decode else None
         for gpu in self._gpus:
             gpu.begin_step(replayed=recording is not None)
@@ -117,18 +148,24 @@ class Runner:
         for gpu in self._gpus:
             gpu.rest()
 
-    def _decode(self, batch: Batch) -> torch.Tensor:
-        return self._model.head(self._run_trunk(batch))
+    def _decode(self, stage: Stage, batch: Batch, x: torch.Tensor) -> torch.Tensor:
+        first, end = stage.units.start, stage.units.stop
+        if first == 0:
+            self._fill_awaited_tokens(batch)
+        has_head = stage is self._model.stages[-1]
+        x = self._model.trunk.run(range(first, end - has_head), batch, x)
+        return self._model.head(x) if has_head else x
 
-    def _run_trunk(self, batch: Batch) -> torch.Tensor:
+    def _fill_awaited_tokens(self, batch: Batch) -> None:
         for gpu in self._gpus:
             if gpu is self._model.kernels:
                 gpu.fill_awaited_tokens(batch.token_ids, self._sampled)
-        return self._model.trunk(batch)
 
     def _run_eagerly(self, step: Step) -> torch.Tensor:
         """The logits of the chunks that sample."""
-        hidden = self._run_trunk(self._packer.batch())
+        batch = self._packers[self._device].batch()
+        self._fill_awaited_tokens(batch)
+        hidden = self._model.trunk(batch)
         parts = hidden.split([chunk.logits for chunk in step.chunks])
         for chunk, rows in zip(step.chunks, parts, strict=True):
             if chunk.logits > chunk.samples:
@@ -149,10 +186,10 @@ def _blank_step(lengths: list[int], sampling: Sampling | None = None) -> Step:
     """Varied tokens that all write to page 0, for use before any request holds it."""
     sampling = sampling or Sampling()
     step = Step()
-    for length in lengths:
+    for slot, length in enumerate(lengths):
         prompt = [at % 97 for at in range(length + 1)]
         sequence = Sequence(Generate(id=-1, prompt=prompt, max_tokens=1, sampling=sampling))
         sequence.pages.extend([0] * (length // PAGE_TOKENS + 1))
         logits = 1 if sampling.prompt_logprobs is None else length
-        step.chunks.append(Chunk(sequence, 0, length, logits, samples=True))
+        step.chunks.append(Chunk(sequence, 0, length, logits, True, states=StateSlots(-1, slot)))
     return step

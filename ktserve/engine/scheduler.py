@@ -3,20 +3,15 @@
 from collections import deque
 
 from ktserve.engine.messages import Generate, Output
-from ktserve.engine.pages import PagePool
+from ktserve.engine.prefixes import Prefixes, pages_for
 from ktserve.engine.sequence import Chunk, Sample, Sequence, Step
-from ktserve.settings import PAGE_TOKENS
-
-
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 class Scheduler:
     """Requests are served in order of arrival. Each must fit in the pool by itself."""
 
-    def __init__(self, pages: int, chunk_tokens: int, max_sequences: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(self, prefixes: Prefixes, chunk_tokens: int, max_sequences: int) -> None:
+        self.prefixes, self.pool = prefixes, prefixes.pages
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self._chunk_tokens = chunk_tokens
@@ -48,37 +43,40 @@ class Scheduler:
             self._end(sequence)
 
     def schedule(self) -> Step:
+        step = Step()
         self._grow_running()
-        chunks = [self._advance(s, 1) for s in self.running if s.uncomputed == 1]
+        chunks = step.chunks = [self._advance(s, 1) for s in self.running if s.uncomputed == 1]
         budget = self._shared_chunk_tokens if chunks else self._chunk_tokens
         prompts = deque(s for s in self.running if s.uncomputed > 1)
-        while budget and (sequence := prompts.popleft() if prompts else self._admit()):
+        while budget and (sequence := prompts.popleft() if prompts else self._admit(step)):
             count = min(budget, sequence.uncomputed)
+            # A chunk makes one snapshot at most.
+            if len(due := sequence.snapshots_due) > 1:
+                count = min(count, due[0] - sequence.computed)
             chunks.append(self._advance(sequence, count))
             budget -= count
         chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
         for row, chunk in enumerate(chunk for chunk in chunks if chunk.samples):
             chunk.sequence.awaited += 1
             chunk.sequence.sample_row = row
-        return Step(chunks)
+        self.prefixes.close(step)
+        return step
 
     def finish(self, step: Step, samples: list[Sample]) -> list[Output]:
         outputs = []
         remaining = iter(samples)
         for chunk in step.chunks:
             sequence, sample = chunk.sequence, next(remaining) if chunk.samples else None
-            if sequence.ended:
-                continue
-            if sample is None or sample.token >= 0:
-                self._publish(sequence, chunk.end)
-            if sample is not None:
+            is_sound = not sequence.ended and (sample is None or sample.token >= 0)
+            self.prefixes.finish(chunk, is_sound)
+            if sample is not None and not sequence.ended:
                 outputs.append(self._accept(sequence, sample))
         return outputs
 
     def _grow_running(self) -> None:
         """Gives each sequence a page for its next token, taking them from the newest if need be."""
         for sequence in self.running:
-            needed = _pages_for(sequence.computed + sequence.uncomputed) - len(sequence.pages)
+            needed = pages_for(sequence.computed + sequence.uncomputed) - len(sequence.pages)
             if needed <= 0:
                 continue
             while not self.pool.available and self.running[-1] is not sequence:
@@ -91,26 +89,15 @@ class Scheduler:
     def _preempt_newest(self) -> None:
         sequence = self.running.pop()
         assert not sequence.awaited
-        self.pool.release(sequence.pages)
-        del sequence.pages[:]
+        self.prefixes.release(sequence)
         self.waiting.appendleft(sequence)
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self, step: Step) -> Sequence | None:
         if not self.waiting or len(self.running) >= self._max_sequences:
             return None
         sequence = self.waiting[0]
-        reused: list[int] = []
-        while len(reused) < sequence.first_needed_logits // PAGE_TOKENS:
-            page = self.pool.find(sequence.key(len(reused)))
-            if page is None:
-                break
-            reused.append(page)
-        pages = self.pool.take(reused, _pages_for(len(sequence.tokens)) - len(reused))
-        if pages is None:
+        if not self.prefixes.admit(sequence, step):
             return None
-        sequence.pages.extend(pages)
-        sequence.published_pages = len(reused)
-        sequence.computed = len(reused) * PAGE_TOKENS
         if not sequence.generated:
             sequence.cached_tokens = sequence.computed
         self.running.append(self.waiting.popleft())
@@ -120,13 +107,9 @@ class Scheduler:
         samples = count == sequence.uncomputed
         start, end = sequence.computed, sequence.computed + count
         logits = max(0, end - max(start, sequence.first_needed_logits))
+        states = self.prefixes.slots_for(sequence, end)
         sequence.computed = end
-        return Chunk(sequence, start, end, logits, samples, sequence.sample_row)
-
-    def _publish(self, sequence: Sequence, computed: int) -> None:
-        for page in range(sequence.published_pages, computed // PAGE_TOKENS):
-            self.pool.publish(sequence.pages[page], sequence.key(page))
-            sequence.published_pages = page + 1
+        return Chunk(sequence, start, end, logits, samples, sequence.sample_row, states)
 
     def _accept(self, sequence: Sequence, sample: Sample) -> Output:
         request = sequence.request
@@ -150,6 +133,6 @@ class Scheduler:
     def _end(self, sequence: Sequence) -> None:
         # A step that is still running may write to these pages. Later steps run after it.
         (self.running if sequence.pages else self.waiting).remove(sequence)
-        self.pool.release(sequence.pages)
+        self.prefixes.release(sequence)
         sequence.ended = True
         del self._by_id[sequence.request.id]

@@ -26,6 +26,11 @@ class Sequence:
         self.cached_tokens = 0
         self.prompt_logprobs: list[Logprobs] = []
         self.ended = False
+        # With recurrent layers: its own slot, the one that its next chunk starts from, where the
+        # prompt's snapshots are due, and the key of the reply's latest.
+        self.state_slot = self.start_slot = -1
+        self.snapshots_due: list[int] = []
+        self.reply_snapshot = b""
         self._keys = [b""]
 
     @property
@@ -53,6 +58,15 @@ class Sequence:
         return self._keys[page + 1]
 
 
+class StateSlots(NamedTuple):
+    """A row of Batch.states."""
+
+    read: int = -1
+    write: int = 0
+    snapshot: int = -1
+    snapshot_after: int = 0
+
+
 class Chunk(NamedTuple):
     """Positions [start, end) of a sequence. The last `logits` of them need their logits."""
 
@@ -63,6 +77,7 @@ class Chunk(NamedTuple):
     samples: bool
     # If its token is not known yet: where that is among the samples of the step before.
     source_row: int = 0
+    states: StateSlots = StateSlots()
 
 
 class Sample(NamedTuple):
@@ -71,10 +86,20 @@ class Sample(NamedTuple):
 
 
 @dataclass
+class Moves:
+    """Rows of the cache to copy out under a key, and then rows to fill from stored bytes."""
+
+    saves: list[tuple[bytes, int]] = field(default_factory=list)
+    restores: list[tuple[int, bytes]] = field(default_factory=list)
+
+
+@dataclass
 class Step:
     """Chunks of one token come first. Samples are in the order of the chunks that have one."""
 
     chunks: list[Chunk] = field(default_factory=list)
+    page_moves: Moves = field(default_factory=Moves)
+    state_moves: Moves = field(default_factory=Moves)
 
     @property
     def is_decode(self) -> bool:

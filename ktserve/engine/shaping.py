@@ -8,10 +8,10 @@ from typing import Any
 import llguidance
 import numpy as np
 import torch
-import transformers
 
 from ktserve.engine.messages import Generate
 from ktserve.engine.sequence import Chunk
+from ktserve.weights.vocabulary import load_tokenizer
 
 
 def shape_logits(logits: torch.Tensor, chunk: Chunk) -> None:
@@ -60,9 +60,7 @@ class Matchers:
         ends = tuple(request.grammar_ends)
         if ends not in self._tokenizers:
             folder, vocabulary, trusted = self._source
-            loaded: Any = transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=trusted
-            )
+            loaded = load_tokenizer(folder, trusted)
             size = max(vocabulary, len(loaded))
             self._tokenizers[ends] = llguidance.LLTokenizer(
                 loaded.backend_tokenizer.to_str(), size, list(ends)

@@ -24,6 +24,10 @@ class Watchdog:
         self._state: tuple[str | None, float] = (None, 0.0)
         threading.Thread(target=self._watch, daemon=True).start()
 
+    @property
+    def activity(self) -> str:
+        return self._state[0] or "idle"
+
     def note(self, activity: str | None) -> None:
         self._state = (activity, time.monotonic())
 

@@ -9,6 +9,10 @@ import torch
 class Batch:
     """Tensors are int32. Sequence s owns tokens token_starts[s] to token_starts[s + 1], and its
     KV pages are listed from pages[page_starts[s]]. Sequences with a single token come first.
+
+    Recurrent layers keep each sequence's state in a slot. A row of `states` has the slot to start
+    from (-1 for zeros), the slot to end in, a slot for a snapshot (or -1), and after how many of
+    the sequence's tokens to take that.
     """
 
     tokens: int
@@ -21,6 +25,7 @@ class Batch:
     token_starts: torch.Tensor
     page_starts: torch.Tensor
     pages: torch.Tensor
+    states: torch.Tensor
     logit_rows: torch.Tensor | None  # The tokens whose logits are wanted; None means all.
     _copies: dict[torch.device, "Batch"] = field(default_factory=dict, init=False)
 

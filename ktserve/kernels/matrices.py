@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from ktserve.kernels.cpu.extension import native
 from ktserve.weights.formats import BlockFormat
-from ktserve.weights.tensors import StoredExpert, StoredTensor
+from ktserve.weights.tensors import Clamp, StoredExpert, StoredTensor
 
 STRIP_ROWS = 16
 
@@ -49,23 +50,33 @@ class Matrix:
 
 @dataclass(frozen=True)
 class ExpertShape:
-    """An expert is its gate, up and down matrices one after another, so it moves in one copy."""
+    """An expert is its gate, up and down matrices one after another, so it moves in one copy.
+
+    If it has a `clamp`, their biases follow as float32.
+    """
 
     gate: MatrixShape
     up: MatrixShape
     down: MatrixShape
+    clamp: Clamp | None = None
 
     @classmethod
     def of(cls, expert: StoredExpert) -> "ExpertShape":
-        return cls(*map(MatrixShape.of, expert))
+        gate, up, down = map(MatrixShape.of, expert)
+        return cls(gate, up, down, expert.biases.clamp if expert.biases else None)
 
     @cached_property
     def offsets(self) -> tuple[int, int, int]:
         return 0, self.gate.bytes, self.gate.bytes + self.up.bytes
 
     @cached_property
-    def bytes(self) -> int:
+    def bias_offset(self) -> int:
         return self.gate.bytes + self.up.bytes + self.down.bytes
+
+    @cached_property
+    def bytes(self) -> int:
+        biases = 2 * self.gate.rows + self.down.rows if self.clamp else 0
+        return self.bias_offset + round_up(4 * biases, 64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,17 +92,25 @@ class ExpertSet:
         return len(self.stored)
 
     @cached_property
+    def _biases(self) -> list[np.ndarray]:
+        return [expert.biases.values() for expert in self.stored if expert.biases]
+
+    @cached_property
     def native(self) -> Any:
         shapes = (self.shape.gate, self.shape.up, self.shape.down)
 
         def matrix(expert: int, projection: int) -> Any:
             if self.data is None:
-                address = self.stored[expert][projection].mapped.ctypes.data
+                address = list(self.stored[expert])[projection].mapped.ctypes.data
                 return shapes[projection].at(address, interleaved=False)
             start = self.data.data_ptr() + expert * self.shape.bytes
             return shapes[projection].at(start + self.shape.offsets[projection])
 
-        return native.Experts([[matrix(e, p) for p in range(3)] for e in range(self.count)])
+        return native.Experts(
+            [[matrix(e, p) for p in range(3)] for e in range(self.count)],
+            [values.ctypes.data for values in self._biases],
+            *self.shape.clamp or (0, 0),
+        )
 
 
 class Arena:

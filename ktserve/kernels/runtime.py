@@ -7,6 +7,7 @@ import torch
 
 from ktserve.kernels.cpu.kernels import CpuKernels
 from ktserve.kernels.interface import Kernels
+from ktserve.kernels.kv_pages import KvPages
 
 if TYPE_CHECKING:
     from ktserve.kernels.gpu.kernels import GpuKernels
@@ -19,12 +20,18 @@ class Runtime:
     cpu: CpuKernels
     gpus: dict[str, "GpuKernels"]
     kv_pages: int
+    kv_bits: int
+    state_slots: int
     # The rotary table on the host, as AttentionLayer.angles describes it.
     angles: torch.Tensor
     _angle_copies: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def kernels(self, device: str) -> Kernels:
         return self.cpu if device == "cpu" else self.gpus[device]
+
+    def new_pages(self, device: str, heads: int, width: int) -> KvPages:
+        shape = KvPages.shape(self.kv_pages, heads, width, self.kv_bits)
+        return KvPages(self.kernels(device).zeros(shape, torch.uint8), width, self.kv_bits)
 
     def angles_on(self, device: str) -> torch.Tensor:
         if device not in self._angle_copies:

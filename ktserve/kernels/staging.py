@@ -7,6 +7,8 @@ from ktserve.kernels.matrices import ExpertShape
 
 # Logits of a prompt are computed for this many tokens at a time.
 HEAD_ROWS = 64
+# A GPU absorbs the latent queries of this many prompt tokens at a time.
+LATENT_TOKENS = 512
 # The largest decode batch that is replayed from a recording.
 MOST_RECORDED_TOKENS = 64
 # Streamed prefill copies experts through a ring of this many segments.

@@ -1,76 +1,72 @@
 """Grouped-query attention over a paged cache."""
 
-from typing import Any
-
 import torch
-from torch import nn
 
-from ktserve.errors import StartupError
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.interface import AttentionLayer
 from ktserve.kernels.runtime import Runtime
-from ktserve.operators.base import KernelOperator, behaves_as
-from ktserve.operators.dense import RMSNorm, SideBySide
-from ktserve.settings import PAGE_TOKENS
+from ktserve.operators.base import Mixer
+from ktserve.operators.dense import SideBySide, norm_to_fuse, normalise
 
 
-def check_rotary(rotary: nn.Module) -> None:
-    if rotary.rope_type in ("dynamic", "longrope"):
-        raise StartupError(
-            f"the config's {rotary.rope_type} rope changes with the length of the text, which "
-            "cached keys cannot follow; use a fixed scaling such as yarn"
-        )
-
-
-def rotary_angles(rotary: nn.Module, config: Any, positions: int) -> torch.Tensor:
-    """The table of AttentionLayer.angles. `rotary` has no values, as it was built on meta."""
-    built: Any = type(rotary)(config)
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32), built.inv_freq.float())
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * built.attention_scaling
-
-
-class GroupedQueryAttention(KernelOperator):
-    """Unlike the original, it is called with packed tokens and their Batch."""
-
+class GroupedQueryAttention(Mixer):
     replayable = True
 
     def inspect(self) -> None:
         self.require_attributes("q_proj", "k_proj", "v_proj", "o_proj", "head_dim", "scaling")
-        self.head_dim = self.orig_module.head_dim
-        self.query_heads = self.config.num_attention_heads
-        self.kv_heads = self.config.num_key_value_heads
-        self.require(self.head_dim % 16 == 0, "a head width that is a multiple of 16")
-        self.require(not getattr(self.orig_module, "sliding_window", None), "no sliding window")
+        config, dim = self.config, self.orig_module.head_dim
+        self.query_heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.require(dim % 16 == 0, "a head width that is a multiple of 16")
+        self._gated = self.q_proj.out_features == 2 * self.query_heads * dim
+        self.cached_widths = [dim] * (2 * self.kv_heads)
 
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_dim * torch.float16.itemsize
+    def workspace_bytes(self, tokens: int) -> int:
+        heads = (14 if self._gated else 10) * self.query_heads + 8 * self.kv_heads
+        return tokens * heads * self.head_dim
+
+    def _window(self) -> int:
+        """Families keep it on the module or on the config, which may limit it to some layers."""
+        kinds = getattr(self.config, "layer_types", None)
+        if kinds and kinds[self.orig_module.layer_idx] != "sliding_attention":
+            return 0
+        return getattr(self.config, "sliding_window", None) or 0
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
         self._qkv = SideBySide(self, [self.q_proj, self.k_proj, self.v_proj])
-        norms = [self._modules.get(name) for name in ("q_norm", "k_norm")]
-        fused = [n.norm for n in norms if behaves_as(n, RMSNorm) and n.kernels is self.kernels]
-        query_norm, key_norm = fused if len(fused) == 2 else (None, None)
-        self._norms_apart = query_norm is None and "q_norm" in self._modules
-        pages = (runtime.kv_pages, self.kv_heads, PAGE_TOKENS * self.head_dim)
+        norms = [norm_to_fuse(self, self._modules.get(name)) for name in ("q_norm", "k_norm")]
+        fused = all(norm and len(norm.weight) == self.head_dim for norm in norms)
+        self._norms_apart = not fused and "q_norm" in self._modules
         self.layer = AttentionLayer(
             self.query_heads,
             self.kv_heads,
             self.head_dim,
             self.orig_module.scaling,
             runtime.angles_on(self.step_device),
-            query_norm,
-            key_norm,
-            keys=self.kernels.zeros(pages, torch.float16),
-            values=self.kernels.zeros(pages, torch.float16),
+            query_norm=norms[0] if fused else None,
+            key_norm=norms[1] if fused else None,
+            keys=runtime.new_pages(self.step_device, self.kv_heads, self.head_dim),
+            values=runtime.new_pages(self.step_device, self.kv_heads, self.head_dim),
+            window=self._window(),
+            sinks=self.load_vector("sinks") if hasattr(self.orig_module, "sinks") else None,
+            gated=self._gated,
         )
+
+    def paged_tensors(self) -> list[torch.Tensor]:
+        return [self.layer.keys.data, self.layer.values.data]
 
     def forward(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
         qkv = self._qkv(x)
         if self._norms_apart:
-            heads = qkv.view(batch.tokens, -1, self.head_dim)
-            queries, keys, _ = heads.split([self.query_heads, self.kv_heads, self.kv_heads], dim=1)
-            queries.copy_(self.q_norm(queries))
-            keys.copy_(self.k_norm(keys))
+            widths = [linear.out_features for linear in (self.q_proj, self.k_proj, self.v_proj)]
+            queries, keys, _ = qkv.split(widths, dim=1)
+            for norm, part, count in (
+                (self.q_norm, queries, self.query_heads),
+                (self.k_norm, keys, self.kv_heads),
+            ):
+                if len(norm.weight) == part.shape[1]:
+                    normalise(self, norm, part, part)
+                else:
+                    heads = part.unflatten(1, (count, -1))[:, :, : self.head_dim]
+                    heads.copy_(norm(heads))
         return self.o_proj(self.kernels.attention(self.layer, batch.to(x.device), qkv))

@@ -1,6 +1,6 @@
 """What every module that a rule installs has in common."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, TypeGuard, TypeVar
 
 import torch
@@ -8,6 +8,7 @@ from torch import nn
 
 from ktserve.errors import StartupError
 from ktserve.kernels.interface import Kernels
+from ktserve.kernels.kv_pages import KV_GROUP, vector_bytes
 from ktserve.kernels.runtime import Runtime
 from ktserve.weights.checkpoint import Checkpoint
 from ktserve.weights.tensors import StoredTensor
@@ -95,6 +96,10 @@ class KernelOperator(Operator):
     def attach(self, runtime: Runtime) -> None:
         self.kernels = runtime.kernels(self.step_device)
 
+    def workspace_bytes(self, tokens: int) -> int:
+        """Its own activations that are alive at once in a step of this size, if they are wide."""
+        return 0
+
     def require(self, condition: object, what: str) -> None:
         if not condition:
             raise StartupError(
@@ -112,12 +117,39 @@ class KernelOperator(Operator):
         return torch.from_numpy(self.stored(leaf).to_floats()).to(self.kernels.device)
 
 
+class Mixer(KernelOperator):
+    """Lets tokens see earlier ones. Unlike the original, it is called with a Batch."""
+
+    # Children whose weights it reads itself, so that no rule applies to them.
+    absorbed: ClassVar[tuple[str, ...]] = ()
+    # The widths of the vectors that it caches for each token.
+    cached_widths: Sequence[int] = ()
+    state_bytes = 0
+
+    def cache_bytes_per_token(self, bits: int) -> int:
+        fits = bits == 16 or all(width % KV_GROUP == 0 for width in self.cached_widths)
+        self.require(fits, f"widths that are multiples of {KV_GROUP} for this --kv_cache_dtype")
+        return sum(vector_bytes(width, bits) for width in self.cached_widths)
+
+    def paged_tensors(self) -> list[torch.Tensor]:
+        """Its cache, with a row for each KV page."""
+        return []
+
+    def state_tensors(self) -> list[torch.Tensor]:
+        """Its cache, with a row for each state slot."""
+        return []
+
+
 Kind = TypeVar("Kind", bound=KernelOperator)
 
 
 def behaves_as(module: object, kind: type[Kind]) -> TypeGuard[Kind]:
     """Whether the module's work may be fused with another's: no subclass changed its forward."""
     return isinstance(module, kind) and type(module).forward is kind.forward
+
+
+def is_power_of_two(*sizes: int) -> bool:
+    return all(size >= 16 and size.bit_count() == 1 for size in sizes)
 
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:

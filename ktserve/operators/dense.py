@@ -1,6 +1,7 @@
 """Operators that treat every token alike. They take and return what the originals do."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -41,19 +42,23 @@ class Embedding(KernelOperator):
 class Linear(KernelOperator):
     replayable = True
 
-    def inspect(self) -> None:
+    def __init__(self, *args: Any, generate_op: object = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.require(isinstance(self.orig_module, nn.Linear), "a torch.nn.Linear")
+        self._stored = self.gguf_loader.parts(f"{self.key}.weight")
+        if generate_op in ("KLinearMarlin", "VLinearMarlin"):
+            self._stored = [t if t.format_name == "F32" else t.quantised(4) for t in self._stored]
 
     def matrices(self) -> Iterator[StoredTensor]:
-        yield self.stored("weight")
+        yield from self._stored
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
-        self.matrix = self.kernels.load_matrix(self.stored("weight"))
+        self.parts = [self.kernels.load_matrix(tensor) for tensor in self._stored]
         self.bias = None if self.orig_module.bias is None else self.load_vector("bias")
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.kernels.linear([self.matrix], self.bias, as_rows(x)).view(*x.shape[:-1], -1)
+        return self.kernels.linear(self.parts, self.bias, as_rows(x)).view(*x.shape[:-1], -1)
 
 
 class SideBySide:
@@ -63,10 +68,13 @@ class SideBySide:
         self._kernels = owner.kernels
         self._projections = projections
         ours = [p for p in projections if behaves_as(p, Linear) and p.kernels is owner.kernels]
-        biases = [linear.bias for linear in ours if linear.bias is not None]
-        joined = len(ours) == len(projections) and len(biases) in (0, len(ours))
-        self._matrices = [linear.matrix for linear in ours] if joined else None
-        self._bias = torch.cat(biases) if biases else None
+        joined = len(ours) == len(projections)
+        self._matrices = [part for linear in ours for part in linear.parts] if joined else None
+        self._bias = None
+        if any(linear.bias is not None for linear in ours):
+            zeros = torch.zeros(1, device=owner.kernels.device)
+            biases = (zeros.expand(p.out_features) if p.bias is None else p.bias for p in ours)
+            self._bias = torch.cat(list(biases))
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if self._matrices:
@@ -78,14 +86,32 @@ class RMSNorm(KernelOperator):
     replayable = True
 
     def inspect(self) -> None:
-        self.require_attributes("weight", "variance_epsilon")
+        self.require(type(self.orig_module).__name__.endswith("RMSNorm"), "an RMSNorm")
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
-        self.norm = Norm(self.load_vector("weight"), self.orig_module.variance_epsilon)
+        original = self.orig_module
+        # A norm starts as the identity, so one whose weights start at 0 scales by 1 + weight.
+        offset = 1 - type(original)(1).weight.item()
+        epsilon = original.eps if hasattr(original, "eps") else original.variance_epsilon
+        self.norm = Norm(self.load_vector("weight") + offset, epsilon)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.kernels.add_and_norm(as_rows(x), None, 0.0, self.norm, 1.0).view(x.shape)
+
+
+def norm_to_fuse(owner: KernelOperator, module: object) -> Norm | None:
+    """The module's weights, if the owner's kernels may apply them in its place."""
+    return module.norm if behaves_as(module, RMSNorm) and module.kernels is owner.kernels else None
+
+
+def normalise(
+    owner: KernelOperator, module: nn.Module, x: torch.Tensor, out: torch.Tensor
+) -> torch.Tensor:
+    """For tensors that are some columns of wider ones."""
+    if norm := norm_to_fuse(owner, module):
+        return owner.kernels.normalise(x, norm, out)
+    return out.copy_(module(x))
 
 
 class GatedMLP(KernelOperator):
@@ -94,6 +120,9 @@ class GatedMLP(KernelOperator):
     def inspect(self) -> None:
         self.require_attributes("gate_proj", "up_proj", "down_proj")
         self.require(self.config.hidden_act == "silu", "the silu activation")
+
+    def workspace_bytes(self, tokens: int) -> int:
+        return tokens * 14 * self.down_proj.in_features
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)

@@ -1,15 +1,19 @@
 """The mixture-of-experts block and its parts. They take and return what the originals do."""
 
-from collections.abc import Iterator
-from functools import partial
+import inspect
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
 
+from ktserve.kernels.interface import Routing
 from ktserve.kernels.runtime import Runtime
-from ktserve.operators.base import KernelOperator, as_rows
+from ktserve.operators.base import KernelOperator, as_rows, behaves_as
 from ktserve.settings import EXPERT_BACKENDS
-from ktserve.weights.tensors import StoredExpert, StoredTensor
+from ktserve.weights.tensors import StoredTensor
+
+_CHOICE_BIAS = "e_score_correction_bias"
 
 
 class Router(KernelOperator):
@@ -17,10 +21,28 @@ class Router(KernelOperator):
 
     def inspect(self) -> None:
         self.require_attributes("weight", "top_k")
-        self.top_k = self.orig_module.top_k
-        self.renormalise = getattr(self.orig_module, "norm_topk_prob", True)
+        original = self.orig_module
+        is_given_bias = _CHOICE_BIAS in inspect.signature(original.forward).parameters
+        sigmoid = is_given_bias or hasattr(original, _CHOICE_BIAS)
+        method = getattr(original, "topk_method", None)
+        groups = 1 if method == "greedy" else getattr(original, "num_group", None) or 1
+        self.routing = Routing(
+            original.top_k,
+            renormalise=bool(getattr(original, "norm_topk_prob", method is None)),
+            sigmoid=sigmoid,
+            scale=float(getattr(original, "routed_scaling_factor", 1.0)),
+            groups=groups,
+            kept_groups=original.topk_group if groups > 1 else 1,
+            rank_by_two=sigmoid,
+        )
+        size, uneven = divmod(len(original.weight), groups)
+        fits = 0 < self.routing.kept_groups <= groups
+        self.require(
+            fits and not uneven and 0 < original.top_k <= size * self.routing.kept_groups,
+            "equal groups, of which those kept hold enough experts",
+        )
         # Weights are always in the middle. Which end has the ids depends on transformers' release.
-        self._ids_first = not self.orig_module(self.orig_module.weight[:1])[0].is_floating_point()
+        self._ids_first = not (sigmoid or original(original.weight[:1])[0].is_floating_point())
 
     def matrices(self) -> Iterator[StoredTensor]:
         yield self.stored("weight")
@@ -28,10 +50,17 @@ class Router(KernelOperator):
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
         self.matrix = self.kernels.load_matrix(self.stored("weight"))
+        self._logit_bias, self._choice_bias = (
+            self.load_vector(leaf) if hasattr(self.orig_module, leaf) else None
+            for leaf in ("bias", _CHOICE_BIAS)
+        )
 
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        logits = self.kernels.linear([self.matrix], None, as_rows(x))
-        ids, weights = self.kernels.route(logits, self.top_k, self.renormalise)
+    def forward(
+        self, x: torch.Tensor, choice_bias: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        logits = self.kernels.linear([self.matrix], self._logit_bias, as_rows(x))
+        bias = self._choice_bias if choice_bias is None else choice_bias
+        ids, weights = self.kernels.route(logits, self.routing, bias)
         return (ids, weights, logits) if self._ids_first else (logits, weights, ids)
 
 
@@ -40,17 +69,18 @@ class Experts(KernelOperator):
 
     replayable = True
 
-    def __init__(self, *args: Any, backend: str = "llamafile", **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, backend: str = "llamafile", generate_op: object = None, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
-        self.use_backend(backend)
+        self.use_backend("AMXINT4" if generate_op == "KExpertsMarlin" else backend)
 
     def use_backend(self, backend: str) -> None:
         """Most names only choose a kernel elsewhere. A few ask for the weights to be quantised."""
         name = str(backend).upper()
         self.require(name in EXPERT_BACKENDS, f"a backend among {', '.join(EXPERT_BACKENDS)}")
         if bits := EXPERT_BACKENDS[name]:
-            stored = self.gguf_loader.experts(self.key)
-            self.stored_experts = [StoredExpert(*(t.quantised(bits) for t in e)) for e in stored]
+            self.stored_experts = [e.quantised(bits) for e in self.gguf_loader.experts(self.key)]
 
     def inspect(self) -> None:
         self.require_attributes("gate_up_proj", "down_proj")
@@ -65,17 +95,40 @@ class Experts(KernelOperator):
         for expert in self.stored_experts:
             yield from expert
 
+    def workspace_bytes(self, tokens: int) -> int:
+        return (
+            tokens * self.config.num_experts_per_tok * (2 * self.stored_experts[0].gate.rows + 32)
+        )
+
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
-        experts = runtime.kernels(self.generate_device).load_experts(self.stored_experts)
-        if self.step_device == self.generate_device:
-            self._run = partial(self.kernels.experts, experts)
-        else:
-            hybrid = runtime.gpus[self.step_device].hybrid
-            self._run = partial(hybrid.run, hybrid.add_layer(experts))
+        self._experts = runtime.kernels(self.generate_device).load_experts(self.stored_experts)
+        self._hybrid = None
+        if self.step_device != self.generate_device:
+            self._hybrid = runtime.gpus[self.step_device].hybrid
+            self._layer = self._hybrid.add_layer(self._experts)
 
-    def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return self._run(x.contiguous(), ids.long().contiguous(), weights.float().contiguous())
+    def usage(self) -> tuple[list[float], list[bool]]:
+        """How much each expert is picked, where that is counted, and whether it is in VRAM."""
+        count = len(self.stored_experts)
+        if self._hybrid:
+            cache, layer = self._hybrid.cache, self._layer
+            return cache.scores[layer, :count].tolist(), (cache.table[layer, :count] != 0).tolist()
+        if self.generate_device == "cpu":
+            return self._experts.native.picks(), [False] * count
+        return [0.0] * count, [True] * count
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> torch.Tensor:
+        routed = (x.contiguous(), ids.long().contiguous(), weights.float().contiguous())
+        if self._hybrid:
+            return self._hybrid.run(self._layer, *routed, meanwhile)
+        return self.kernels.experts(self._experts, *routed)
 
 
 class MoEBlock(KernelOperator):
@@ -83,10 +136,26 @@ class MoEBlock(KernelOperator):
 
     def inspect(self) -> None:
         self._router_name = "router" if "router" in self._modules else "gate"
-        self.require(set(self._modules) == {self._router_name, "experts"}, "a router and experts")
+        self._shared_name = next((n for n in self._modules if n.startswith("shared_expert")), None)
+        self.require({self._router_name, "experts"} <= set(self._modules), "a router and experts")
+
+    def attach(self, runtime: Runtime) -> None:
+        super().attach(runtime)
+        has_bias = hasattr(self.orig_module, _CHOICE_BIAS)
+        self._router_extras = [self.load_vector(_CHOICE_BIAS)] if has_bias else []
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = as_rows(x)
-        first, weights, last = getattr(self, self._router_name)(rows)
+        first, weights, last = getattr(self, self._router_name)(rows, *self._router_extras)
         ids = last if first.is_floating_point() else first
-        return self.experts(rows, ids, weights).view(x.shape)
+        if self._shared_name is None:
+            return self.experts(rows, ids, weights).view(x.shape)
+
+        @cache
+        def shared() -> tuple[torch.Tensor, torch.Tensor | None]:
+            gate = self._modules.get("shared_expert_gate")
+            return getattr(self, self._shared_name or "")(rows), gate(rows) if gate else None
+
+        meanwhile = [shared] if behaves_as(self.experts, Experts) else []
+        routed = self.experts(rows, ids, weights, *meanwhile)
+        return self.kernels.add_gated(routed.contiguous(), *shared()).view(x.shape)

@@ -8,6 +8,17 @@ from ktserve.operators.base import KernelOperator, behaves_as
 from ktserve.operators.dense import Embedding, RMSNorm
 
 
+def mixer_of(layer: nn.Module) -> nn.Module:
+    return layer.get_submodule("self_attn" if hasattr(layer, "self_attn") else "linear_attn")
+
+
+def _feed_forward(layer: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    block = layer.get_submodule("mlp" if hasattr(layer, "mlp") else "block_sparse_moe")
+    # transformers' own blocks expect a batch dimension, and some also return their routing.
+    out = block(x[None])
+    return (out[0] if isinstance(out, tuple) else out)[0]
+
+
 class Trunk(KernelOperator):
     replayable = True
 
@@ -19,25 +30,37 @@ class Trunk(KernelOperator):
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """The inputs of the head, for the batch's logit rows."""
+        return self.run(range(len(self.layers) + 2), batch, batch.token_ids)
+
+    def run(self, units: range, batch: Batch, residual: torch.Tensor) -> torch.Tensor:
+        """Unit 0 embeds ids, each layer is one more, and the last is the final norm."""
+        branch, count = None, len(self.layers)
+        for unit in units:
+            if unit == 0:
+                residual = self._embed(residual)
+            elif unit > count:
+                return self._add_and_norm(residual, branch, self.norm, self._final_gain)[1]
+            else:
+                layer = self.layers[unit - 1]
+                residual, x = self._add_and_norm(residual, branch, layer.input_layernorm)
+                branch = mixer_of(layer)(x, batch)
+                # Past the last mixer, a token affects only its own logits.
+                if unit == count and batch.logit_rows is not None:
+                    rows = batch.logit_rows.to(residual.device)
+                    residual, branch = residual[rows], branch[rows]
+                    if not len(rows):
+                        return residual
+                residual, x = self._add_and_norm(residual, branch, layer.post_attention_layernorm)
+                branch = _feed_forward(layer, x)
+        # Any norm will do: what is wanted is the sum that comes with it.
+        if branch is not None:
+            residual, _ = self._add_and_norm(residual, branch, layer.post_attention_layernorm)
+        return residual
+
+    def _embed(self, ids: torch.Tensor) -> torch.Tensor:
         if behaves_as(self.embed_tokens, Embedding):
-            residual = self.embed_tokens(batch.token_ids, self._embedding_scale)
-        else:
-            residual = self.embed_tokens(batch.token_ids) * self._embedding_scale
-        branch, last = None, self.layers[-1]
-        for layer in self.layers:
-            residual, x = self._add_and_norm(residual, branch, layer.input_layernorm)
-            branch = layer.self_attn(x, batch)
-            # Past the last attention, a token affects only its own logits.
-            if layer is last and batch.logit_rows is not None:
-                rows = batch.logit_rows.to(residual.device)
-                residual, branch = residual[rows], branch[rows]
-                if not len(rows):
-                    return residual
-            residual, x = self._add_and_norm(residual, branch, layer.post_attention_layernorm)
-            feed_forward = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
-            # transformers' own blocks expect a batch dimension.
-            branch = feed_forward(x[None])[0]
-        return self._add_and_norm(residual, branch, self.norm, self._final_gain)[1]
+            return self.embed_tokens(ids, self._embedding_scale)
+        return self.embed_tokens(ids) * self._embedding_scale
 
     def _add_and_norm(
         self,

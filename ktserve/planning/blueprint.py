@@ -1,24 +1,25 @@
 """The rewritten model before it has weights: config, file headers and rules, checked together."""
 
-import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-from torch import nn
-
-from ktserve.errors import StartupError, one_line
+from ktserve.errors import StartupError
 from ktserve.kernels.cpu.extension import native
 from ktserve.logs import log
-from ktserve.operators import Experts
-from ktserve.operators.attention import check_rotary
-from ktserve.rules.families import Family, family_of
+from ktserve.operators import Experts, Linear
+from ktserve.operators.rotary import check_rotary
+from ktserve.planning.machine import Machine
+from ktserve.planning.skeleton import build_empty_model
+from ktserve.rules.aliases import is_shipped_rule_file
+from ktserve.rules.families import Family
 from ktserve.rules.reader import read_rules
-from ktserve.rules.rewrite import Placement, rewrite
+from ktserve.rules.rewrite import Placement, Rewriter
 from ktserve.settings import EXPERT_BACKENDS, Settings
-from ktserve.weights.checkpoint import Checkpoint, open_weights
+from ktserve.weights.checkpoint import Checkpoint, GgufChanges
+from ktserve.weights.files import AssumedFiles, NoWeightsError, WeightFiles, open_weights
+from ktserve.weights.names import text_model_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,67 +29,91 @@ class Blueprint:
     model: Any
     placements: list[Placement]
 
-
-def draw_blueprint(settings: Settings, folder: Path, gpu_count: int) -> Blueprint:
-    family, config, model = build_empty_model(folder / "config.json")
-    rules = read_rules(Path(settings.optimize_config_path or family.file).expanduser())
-    checkpoint = _open_checkpoint(settings, folder, family, config, model)
-    check_rotary(model.get_submodule("model.rotary_emb"))
-    placements = rewrite(model, rules, checkpoint, config, gpu_count)
-    _choose_expert_backend(settings, placements)
-    return Blueprint(config, checkpoint, model, placements)
+    def operators(self, kind: type[Any]) -> list[Any]:
+        return [p.module for p in self.placements if isinstance(p.module, kind)]
 
 
-def _choose_expert_backend(settings: Settings, placements: list[Placement]) -> None:
-    layers = [p.module for p in placements if isinstance(p.module, Experts)]
+def draw_blueprint(
+    settings: Settings, folder: Path, machine: Machine, assumed_quantisation: str | None = None
+) -> Blueprint:
+    """With `assumed_quantisation` no weight file is opened, and the result cannot be loaded."""
+    family, model = build_empty_model(folder if folder.is_file() else folder / "config.json")
+    config = model.config
+    rules = read_rules(_rule_file(settings, family))
+    if assumed_quantisation:
+        files: WeightFiles = AssumedFiles(assumed_quantisation, config.num_hidden_layers)
+    else:
+        files = _open_files(settings, folder, family, config)
+    changes = GgufChanges(**dict.fromkeys(family.gguf.changes, True))
+    checkpoint = Checkpoint(files, parameter_shapes(model), native.formats(), config, changes)
+    check_rotary(model.model.rotary_emb)
+    rewriter = Rewriter(rules, family, checkpoint, _cards(settings, machine), len(machine.gpus))
+    blueprint = Blueprint(config, checkpoint, model, rewriter.rewrite(model))
+    _apply_and_report_quantising(settings, blueprint)
+    return blueprint
+
+
+def parameter_shapes(model: Any) -> dict[str, tuple[int, ...]]:
+    state = model.state_dict()
+    return {name: tuple(state[name].shape) for name in text_model_names(list(state))}
+
+
+def _rule_file(settings: Settings, family: Family) -> Path:
+    file = Path(settings.optimize_config_path or family.file).expanduser()
+    if not file.exists() and is_shipped_rule_file(file):
+        log.warning("%s is not here: using our own rules, %s", file, family.file.name)
+        return family.file
+    return file
+
+
+def _cards(settings: Settings, machine: Machine) -> Mapping[str, int]:
+    """The GPUs that layers are spread over, unless the rules say where they go."""
+    cards = {f"cuda:{index}": gpu.free_bytes for index, gpu in enumerate(machine.gpus)}
+    names, wanted = list(cards), settings.tensor_parallel_size
+    if not cards:
+        if settings.device != "cpu" and (flags := settings.gpu_flags):
+            log.warning("There is no GPU, so these have no effect: %s", ", ".join(flags))
+        return cards
+    if settings.device in cards:
+        names = names[names.index(settings.device) :][: wanted or 1]
+    elif settings.device != "cuda":
+        log.warning("There is no %s: using the cards that are here", settings.device)
+    if wanted and wanted > len(names):
+        log.warning("%d GPUs were asked for, but %d can be used", wanted, len(names))
+    if wanted and min(wanted, len(names)) > 1:
+        log.info("Several GPUs are used by a layer split: each card runs whole layers")
+    return {name: cards[name] for name in names[:wanted]}
+
+
+def _apply_and_report_quantising(settings: Settings, blueprint: Blueprint) -> None:
+    layers = blueprint.operators(Experts)
     for layer in layers if settings.kt_method else []:
-        layer.use_backend(settings.kt_method or "")
-    tensors = [tensor for layer in layers for tensor in layer.stored_experts[0]]
-    changes = {f"{t.original.format_name} to {t.format_name}" for t in tensors if t.original}
-    if changes:
-        log.warning("As asked, experts are quantised from %s, which is lossy", ", ".join(changes))
-    elif EXPERT_BACKENDS.get((settings.kt_method or "").upper()):
-        log.info("The experts are quantised already, and run as they are")
+        layer.use_backend(settings.kt_method)
+    groups = {
+        "experts": [tensor for layer in layers for tensor in layer.stored_experts[0]],
+        "linears": [t for linear in blueprint.operators(Linear) for t in linear.matrices()],
+    }
+    for what, tensors in groups.items():
+        changes = {f"{t.original.format_name} to {t.format_name}" for t in tensors if t.original}
+        if changes:
+            log.warning(
+                "As asked, %s are quantised from %s, which is lossy", what, ", ".join(changes)
+            )
+        elif what == "experts" and EXPERT_BACKENDS.get((settings.kt_method or "").upper()):
+            log.info("The experts are quantised already, and run as they are")
 
 
-def build_empty_model(config_file: Path) -> tuple[Family, Any, nn.Module]:
-    try:
-        values = json.loads(config_file.read_bytes())
-        architecture = str(values["architectures"][0])
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise StartupError(
-            f"{config_file} is damaged or names no architecture ({one_line(error)}); "
-            "download it again"
-        ) from error
-    family = family_of(architecture)
-    model_class = getattr(transformers, family.architecture)
-    try:
-        config = model_class.config_class.from_dict(values)
-        with torch.device("meta"):
-            return family, config, model_class(config).eval()
-    # transformers raises whatever a wrong value happens to cause.
-    except Exception as error:
-        raise StartupError(
-            f"{config_file} does not describe a {architecture} ({one_line(error)}); "
-            "download it again"
-        ) from error
-
-
-def _open_checkpoint(
-    settings: Settings, folder: Path, family: Family, config: Any, model: nn.Module
-) -> Checkpoint:
+def _open_files(settings: Settings, folder: Path, family: Family, config: Any) -> WeightFiles:
     path = Path(settings.gguf_path).expanduser() if settings.gguf_path else folder
+    if path.suffix == ".json":
+        raise NoWeightsError(f"{path} is only a config; give the weights with --gguf_path")
     quantisation = getattr(config, "quantization_config", None) or {}
     files = open_weights(path, settings.gguf_path is not None, quantisation)
-    if files.gguf_architecture not in (None, family.gguf_architecture):
+    # Before llama.cpp knew sparse attention, those models were converted as plain DeepSeek.
+    dense_form = "deepseek2" if hasattr(config, "index_topk") else None
+    if files.gguf_architecture not in (None, family.gguf.architecture, dense_form):
         raise StartupError(
             f"{path} holds a {files.gguf_architecture} model but {folder} describes a "
             f"{family.architecture}; --model_path must describe the same model as the weights"
         )
-    parameters = model.named_parameters(remove_duplicate=False)
-    shapes = {name: tuple(parameter.shape) for name, parameter in parameters}
-    checkpoint = Checkpoint(files, shapes, native.formats(), config.tie_word_embeddings)
-    if files.gguf_architecture and family.gguf_pairs_rotary_rows:
-        attention: Any = model.get_submodule("model.layers.0.self_attn")
-        checkpoint.unpair_rotary_rows(attention.head_dim)
-    return checkpoint
+    return files

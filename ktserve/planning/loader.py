@@ -1,8 +1,9 @@
 """Carries out a plan: allocates each device's memory and reads the weights into it."""
 
+import itertools
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,24 +15,32 @@ from ktserve.kernels.runtime import Runtime
 from ktserve.kernels.staging import GpuSizes
 from ktserve.logs import Progress, log
 from ktserve.operators import Trunk
-from ktserve.operators.attention import rotary_angles
 from ktserve.operators.base import KernelOperator
+from ktserve.operators.rotary import rotary_angles
 from ktserve.operators.transfers import convert_around
 from ktserve.planning.plan import Plan, stock_dtype, stock_parameters
 from ktserve.rules.rewrite import Placement
+from ktserve.settings import KV_CACHE_BITS
 
 if TYPE_CHECKING:
     from ktserve.kernels.gpu.kernels import GpuKernels
+
+
+class Stage(NamedTuple):
+    """Consecutive units of the trunk that run on one device. The head is the unit after them all."""
+
+    kernels: Kernels
+    units: range
 
 
 @dataclass(frozen=True, eq=False)
 class LoadedModel:
     plan: Plan
     runtime: Runtime
-    trunk: nn.Module
+    trunk: Any
     head: nn.Module
-    kernels: Kernels  # Of the device where a step begins and ends.
-    replayable: bool
+    kernels: Kernels  # Of the device where a step begins.
+    stages: list[Stage]  # Empty if a step cannot be replayed.
 
 
 def load_model(plan: Plan, progress: Progress, owns_thread: bool) -> LoadedModel:
@@ -59,11 +68,6 @@ def load_model(plan: Plan, progress: Progress, owns_thread: bool) -> LoadedModel
             stock[0],
             len(stock) - 1,
         )
-    eager = [p.path for p in called if not getattr(type(p.module), "replayable", False)]
-    if eager:
-        log.warning("Decode runs eagerly, which is slower: %s is not replayable", eager[0])
-    elif len(devices) > 1:
-        log.warning("Decode runs eagerly, which is slower: it spans %s", ", ".join(sorted(devices)))
     first = next(p for p in called if p.path == "model.embed_tokens")
     return LoadedModel(
         plan,
@@ -71,8 +75,29 @@ def load_model(plan: Plan, progress: Progress, owns_thread: bool) -> LoadedModel
         trunk=blueprint.model.model,
         head=blueprint.model.lm_head,
         kernels=runtime.kernels(first.step_device),
-        replayable=not eager and len(devices) == 1,
+        stages=_find_stages(called, runtime, blueprint.config.num_hidden_layers),
     )
+
+
+def _find_stages(called: list[Placement], runtime: Runtime, layers: int) -> list[Stage]:
+    units = {"model.embed_tokens": 0, "model.norm": layers + 1, "lm_head": layers + 2}
+    devices: dict[int, str] = {}
+    for placement in called:
+        path, device = placement.path, placement.step_device
+        if not getattr(type(placement.module), "replayable", False):
+            log.warning("Decode runs eagerly, which is slower: %s is not replayable", path)
+            return []
+        if path == "model":
+            continue
+        unit = units[path] if path in units else int(path.split(".")[2]) + 1
+        if devices.setdefault(unit, device) != device:
+            log.warning(
+                "Decode runs eagerly, which is slower: %s is on %s, and its layer on %s",
+                *(path, device, devices[unit]),
+            )
+            return []
+    runs = [(d, list(run)) for d, run in itertools.groupby(sorted(devices), devices.__getitem__)]
+    return [Stage(runtime.kernels(device), range(run[0], run[-1] + 1)) for device, run in runs]
 
 
 def _make_runtime(plan: Plan) -> Runtime:
@@ -82,7 +107,8 @@ def _make_runtime(plan: Plan) -> Runtime:
     gpus = {name: _open_gpu(name, plan, cpu) for name in plan.budgets if name != "cpu"}
     rotary = plan.blueprint.model.model.rotary_emb
     angles = rotary_angles(rotary, plan.blueprint.config, plan.context_tokens)
-    return Runtime(cpu, gpus, plan.kv_pages, angles)
+    bits = KV_CACHE_BITS[plan.settings.kv_cache_dtype]
+    return Runtime(cpu, gpus, plan.kv_pages, bits, plan.state_slots, angles)
 
 
 def _join_the_first_node(plan: Plan, avoided: list[int]) -> None:
@@ -102,11 +128,14 @@ def _open_gpu(name: str, plan: Plan, cpu: CpuKernels) -> "GpuKernels":
         limit=budget.limit,
         matrices=budget.matrices,
         expert_memory=budget.expert_memory,
-        cached_per_layer=plan.settings.gpu_experts,
-        decode_tokens=plan.settings.max_batch_size,
+        cached_per_layer=plan.cached_per_layer,
+        decode_tokens=plan.sequences,
         top_k=plan.blueprint.config.num_experts_per_tok,
     )
-    return GpuKernels(torch.device(name), cpu, sizes)
+    gpu = GpuKernels(torch.device(name), cpu, sizes)
+    if plan.settings.attention_backend == "flashinfer":
+        gpu.use_flashinfer()
+    return gpu
 
 
 def _stored_bytes(placement: Placement) -> int:
@@ -124,7 +153,9 @@ def _load(placement: Placement, plan: Plan, runtime: Runtime, split: bool) -> No
         dtype = stock_dtype(checkpoint, names)
         for name in names:
             value = torch.from_numpy(checkpoint.read(name)).to(device, dtype)
-            setattr(placement.original, name.rpartition(".")[2], nn.Parameter(value, False))
+            leaf = name.rpartition(".")[2]
+            is_buffer = leaf in placement.original._buffers
+            setattr(placement.original, leaf, value if is_buffer else nn.Parameter(value, False))
     if not isinstance(module, Trunk) and (split or not isinstance(module, KernelOperator)):
         convert_around(module, device, dtype)
     if module is not placement.original and (load := getattr(type(module), "load", None)):

@@ -21,6 +21,7 @@ _TOPOLOGY = Path("/sys/devices/system/cpu")
 class Gpu:
     name: str
     free_bytes: int
+    total_bytes: int = 0
 
 
 class Threads(NamedTuple):
@@ -63,8 +64,9 @@ class Machine:
         return Threads([-1] * wanted if 2 * wanted <= len(self.cores) else cpus[:wanted], 1)
 
 
-def probe() -> Machine:
-    return Machine(choose_level(), _cores(), _cpu_quota(), _free_ram(), _gpus(), _nodes())
+def probe(with_gpus: bool = True) -> Machine:
+    gpus = _gpus() if with_gpus else []
+    return Machine(choose_level(), _cores(), _cpu_quota(), _free_ram(), gpus, _nodes())
 
 
 def _nodes() -> dict[int, int]:
@@ -118,7 +120,7 @@ def driver_version() -> str | None:
 
 
 def _gpus() -> list[Gpu]:
-    way_out = 'or set CUDA_VISIBLE_DEVICES="" to run on the CPU'
+    way_out = "or give --device cpu"
     if not torch.cuda.is_available():
         if driver := driver_version():
             build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "a CPU build"
@@ -138,7 +140,7 @@ def _gpus() -> list[Gpu]:
             )
         try:
             torch.ones(1, device=f"cuda:{index}").add_(1).item()
-            gpus.append(Gpu(card.name, torch.cuda.mem_get_info(index)[0]))
+            gpus.append(Gpu(card.name, *torch.cuda.mem_get_info(index)))
         except RuntimeError as error:
             raise StartupError(
                 f"torch cannot run on cuda:{index} ({card.name}): {one_line(error)}; "

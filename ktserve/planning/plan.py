@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -9,19 +10,20 @@ from ktserve.errors import StartupError
 from ktserve.kernels.matrices import ExpertShape, MatrixShape, round_up
 from ktserve.kernels.staging import HEAD_ROWS, least_expert_memory
 from ktserve.logs import gigabytes, log
-from ktserve.operators import Experts, GroupedQueryAttention
-from ktserve.operators.base import KernelOperator
+from ktserve.operators import Experts
+from ktserve.operators.base import KernelOperator, Mixer
 from ktserve.planning.blueprint import Blueprint
 from ktserve.planning.machine import Machine, Threads
 from ktserve.rules.rewrite import Placement
-from ktserve.settings import PAGE_TOKENS, Settings
+from ktserve.settings import KV_CACHE_BITS, PAGE_TOKENS, Settings
 from ktserve.weights.checkpoint import Checkpoint
 from ktserve.weights.tensors import StoredTensor
 
 # Left for the CUDA context, loaded kernels and graphs, and for the interpreter on the host.
 GPU_RESERVE = 600_000_000
-_HOST_RESERVE = 1_000_000_000
+HOST_RESERVE = 1_000_000_000
 _MOST_DEFAULT_KV_TOKENS = 65536
+_MOST_DEFAULT_PREFIX_RAM = 8_000_000_000
 
 
 @dataclass
@@ -33,6 +35,8 @@ class Budget:
     other_weights: int = 0
     workspace: int = 0
     kv_per_token: int = 0
+    state_per_slot: int = 0
+    states: int = 0
     # For a GPU: the shape and expert count of each layer in RAM that it works on.
     shared_layers: list[tuple[ExpertShape, int]] = field(default_factory=list)
     expert_memory: int = 0
@@ -40,7 +44,7 @@ class Budget:
     @property
     def spare(self) -> int:
         taken = self.matrices + self.other_weights + self.workspace + self.expert_memory
-        return self.limit - taken
+        return self.limit - taken - self.states
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +58,28 @@ class Plan:
     kv_pages: int
     context_tokens: int
     chunk_tokens: int
+    sequences: int
+    state_slots: int  # For running sequences and for snapshots; 0 if no layer is recurrent.
+    prefix_ram: int
+    cached_per_layer: int | None
+
+    def sizes(self, device: str) -> dict[str, int]:
+        budget = self.budgets[device]
+        return {
+            "weights": budget.matrices + budget.other_weights,
+            "kv_cache": budget.kv_per_token * self.kv_pages * PAGE_TOKENS + budget.states,
+            "expert_cache": budget.expert_memory,
+            "workspace": budget.workspace,
+        }
+
+
+class DoesNotFitError(StartupError):
+    def __init__(self, device: str, shortfall: int) -> None:
+        fix = "free some" if device == "cpu" else "free some, raise --gpu_memory_gb, add a card"
+        super().__init__(
+            f"the model needs {gigabytes(shortfall)} more memory on {device}; {fix} "
+            "or use a smaller quantisation"
+        )
 
 
 def stock_dtype(checkpoint: Checkpoint, parameters: list[str]) -> torch.dtype:
@@ -62,11 +88,13 @@ def stock_dtype(checkpoint: Checkpoint, parameters: list[str]) -> torch.dtype:
     return torch.bfloat16 if formats == {"BF16"} else torch.float32
 
 
-def stock_parameters(placement: Placement) -> dict[str, torch.nn.Parameter]:
+def stock_parameters(placement: Placement) -> dict[str, torch.Tensor]:
     """The parameters that have to be expanded because no kernel operator holds them."""
     if isinstance(placement.module, KernelOperator):
         return {}
-    return dict(placement.original.named_parameters(placement.path, recurse=False))
+    original, path = placement.original, placement.path
+    buffers = dict(original.named_buffers(path, recurse=False)) if placement.is_called else {}
+    return buffers | dict(original.named_parameters(path, recurse=False))
 
 
 def make_plan(settings: Settings, machine: Machine, blueprint: Blueprint) -> Plan:
@@ -88,24 +116,77 @@ def make_plan(settings: Settings, machine: Machine, blueprint: Blueprint) -> Pla
         if budget.shared_layers and not map_experts:
             budget.expert_memory = least_expert_memory(budget.shared_layers)
 
-    chunk = _fit_chunk(
-        settings, blueprint, budgets, settings.chunk_size or (8192 if on_gpu else 512)
-    )
-    positions = blueprint.config.max_position_embeddings
-    kv_pages = _fit_kv_tokens(settings, budgets, positions) // PAGE_TOKENS
-    for budget in budgets.values():
+    sequences, state_slots = _fit_states(settings, budgets)
+    chunk = _fit_chunk(settings, blueprint, budgets, sequences, 8192 if on_gpu else 512)
+    context = _longest_context(settings, blueprint.config)
+    kv_pages = _fit_kv_tokens(settings, budgets, blueprint.config) // PAGE_TOKENS
+    cached = settings.gpu_experts
+    if settings.gpu_experts_ratio is not None:
+        count = len(blueprint.operators(Experts)[0].stored_experts)
+        cached = round(settings.gpu_experts_ratio * count)
+    spare = {d: b.spare - kv_pages * PAGE_TOKENS * b.kv_per_token for d, b in budgets.items()}
+    for device, budget in budgets.items():
         if budget.expert_memory:
-            spare = budget.spare - kv_pages * PAGE_TOKENS * budget.kv_per_token
-            _grow_expert_memory(settings, budget, spare)
-    context = min(positions, kv_pages * PAGE_TOKENS)
-    threads = machine.threads(settings.cpu_infer, settings.kt_threadpool_count)
+            _grow_expert_memory(cached, budget, spare[device])
+    if (settings.max_model_len or 0) > kv_pages * PAGE_TOKENS:
+        log.warning(
+            "--max_model_len is more than the KV cache holds: using %d", kv_pages * PAGE_TOKENS
+        )
     return Plan(
-        settings, machine, blueprint, budgets, threads, map_experts, kv_pages, context, chunk
+        settings,
+        machine,
+        blueprint,
+        budgets,
+        machine.threads(settings.cpu_infer, settings.kt_threadpool_count),
+        map_experts,
+        kv_pages,
+        min(context, kv_pages * PAGE_TOKENS),
+        chunk,
+        sequences,
+        state_slots,
+        _fit_prefix_ram(settings, 0 if map_experts else spare["cpu"], on_gpu),
+        cached,
     )
+
+
+def _longest_context(settings: Settings, config: Any) -> int:
+    context = config.max_position_embeddings
+    if (exact := getattr(config, "index_topk", context)) < context:
+        log.warning(
+            "Sparse attention runs as dense, which is exact up to %d tokens: that is the context",
+            exact,
+        )
+        context = exact
+    if (settings.max_model_len or 0) > context:
+        log.warning("--max_model_len is more than the model takes: using %d", context)
+    return min(context, settings.max_model_len or context)
+
+
+def _fit_prefix_ram(settings: Settings, spare: int, on_gpu: bool) -> int:
+    """Without a GPU the KV pool is in RAM already, so by default nothing is added to it."""
+    if settings.prefix_cache_ram_gb is None:
+        return min(spare // 4, _MOST_DEFAULT_PREFIX_RAM) * on_gpu
+    if (wanted := int(settings.prefix_cache_ram_gb * 1e9)) > spare:
+        log.warning("--prefix_cache_ram_gb does not fit in memory: using %s", gigabytes(spare))
+    return min(wanted, spare)
+
+
+def _fit_states(settings: Settings, budgets: dict[str, Budget]) -> tuple[int, int]:
+    """How many sequences run together, and slots for those and for snapshots."""
+    sequences = settings.max_batch_size
+    fitting = [b.spare // 3 // b.state_per_slot for b in budgets.values() if b.state_per_slot]
+    if not fitting:
+        return sequences, 0
+    slots = max(3, min(2 * sequences + 4, *fitting))
+    if sequences > slots - 2:
+        log.warning("--max_batch_size %d does not fit in memory: using %d", sequences, slots - 2)
+    for budget in budgets.values():
+        budget.states = slots * budget.state_per_slot
+    return min(sequences, slots - 2), slots
 
 
 def _can_map_experts(blueprint: Blueprint) -> bool:
-    layers = [p.module for p in blueprint.placements if isinstance(p.module, Experts)]
+    layers = blueprint.operators(Experts)
     return all(tensor.is_usable_in_place for layer in layers for tensor in layer.stored_experts[0])
 
 
@@ -113,10 +194,12 @@ def _count_weights(
     settings: Settings, machine: Machine, blueprint: Blueprint
 ) -> tuple[dict[str, Budget], int]:
     """A budget for each device in use, and the bytes of routed experts among the host's."""
-    limits = {"cpu": machine.free_ram - _HOST_RESERVE}
+    limits = {"cpu": machine.free_ram - HOST_RESERVE}
     cap = int((settings.gpu_memory_gb or 1e9) * 1e9)
     for index, gpu in enumerate(machine.gpus):
-        limits[f"cuda:{index}"] = min(gpu.free_bytes, cap) - GPU_RESERVE
+        share = int((settings.gpu_memory_utilization or 1) * (gpu.total_bytes or gpu.free_bytes))
+        limits[f"cuda:{index}"] = min(gpu.free_bytes, cap, share) - GPU_RESERVE
+    bits = KV_CACHE_BITS[settings.kv_cache_dtype]
     used = {"cpu"} | {
         d for p in blueprint.placements if p.is_called for d in (p.device, p.step_device)
     }
@@ -130,44 +213,42 @@ def _count_weights(
             size = stock_dtype(blueprint.checkpoint, list(parameters)).itemsize
             values = sum(parameter.numel() for parameter in parameters.values())
             budgets[placement.device].other_weights += size * values
-        if isinstance(module, KernelOperator):
+        if isinstance(module, KernelOperator) and not isinstance(module, Experts):
             matrices[placement.device].update(module.matrices())
-        if isinstance(module, GroupedQueryAttention):
-            budgets[placement.device].kv_per_token += module.cache_bytes_per_token
+        if isinstance(module, Mixer):
+            budgets[placement.device].kv_per_token += module.cache_bytes_per_token(bits)
+            budgets[placement.device].state_per_slot += module.state_bytes
         if isinstance(module, Experts):
             shape, count = ExpertShape.of(module.stored_experts[0]), len(module.stored_experts)
             expert_bytes[placement.device] += shape.bytes * count
             if placement.step_device != placement.device:
                 budgets[placement.step_device].shared_layers.append((shape, count))
-    for device, tensors in matrices.items():
-        budgets[device].matrices = sum(MatrixShape.of(tensor).bytes for tensor in tensors)
+    for device, budget in budgets.items():
+        budget.matrices = expert_bytes[device] + sum(
+            MatrixShape.of(t).bytes for t in matrices[device]
+        )
     return budgets, expert_bytes["cpu"]
 
 
 def _workspace_bytes(blueprint: Blueprint, tokens: int, sequences: int) -> int:
     """Activations alive at once in the widest layer, and logits with the sampler's copies."""
     config = blueprint.config
-    widest = 0
-    for placement in blueprint.placements:
-        module = placement.module
-        if isinstance(module, Experts):
-            inner = module.stored_experts[0].gate.rows
-            widest = max(widest, config.num_experts_per_tok * (2 * inner + 32))
-        elif isinstance(module, GroupedQueryAttention):
-            widest = max(widest, (10 * module.query_heads + 8 * module.kv_heads) * module.head_dim)
-        elif placement.path.endswith(".down_proj"):
-            widest = max(widest, 14 * placement.original.get_parameter("weight").shape[1])
-    activations = tokens * (20 * config.hidden_size + widest)
+    widest = max(module.workspace_bytes(tokens) for module in blueprint.operators(KernelOperator))
+    activations = tokens * 20 * config.hidden_size + widest
     logits = config.vocab_size * (64 * sequences + 8 * HEAD_ROWS)
     # The allocator cannot always reuse a freed block for a tensor of another size.
     return activations * 3 // 2 + logits
 
 
 def _fit_chunk(
-    settings: Settings, blueprint: Blueprint, budgets: dict[str, Budget], chunk: int
+    settings: Settings,
+    blueprint: Blueprint,
+    budgets: dict[str, Budget],
+    sequences: int,
+    default: int,
 ) -> int:
     """Halves the chunk until its workspace leaves at least as much for everything else."""
-    wanted, sequences = chunk, settings.max_batch_size
+    wanted = chunk = settings.chunk_size or default
     spare = min(budget.spare for budget in budgets.values())
     while chunk > 256 and 2 * _workspace_bytes(blueprint, chunk, sequences) > spare:
         chunk //= 2
@@ -178,30 +259,28 @@ def _fit_chunk(
     return chunk
 
 
-def _fit_kv_tokens(settings: Settings, budgets: dict[str, Budget], positions: int) -> int:
-    wanted = round_up(settings.cache_lens or min(positions, _MOST_DEFAULT_KV_TOKENS), PAGE_TOKENS)
+def _fit_kv_tokens(settings: Settings, budgets: dict[str, Budget], config: Any) -> int:
+    asked = settings.cache_lens or settings.max_model_len
+    usual = min(config.max_position_embeddings, _MOST_DEFAULT_KV_TOKENS)
+    wanted = round_up(settings.cache_lens or max(usual, settings.max_model_len or 0), PAGE_TOKENS)
     tokens = wanted
     for device, budget in budgets.items():
         shortfall = min(wanted, 256) * budget.kv_per_token - budget.spare
         if shortfall > 0:
-            fix = "free some" if device == "cpu" else "free some, raise --gpu_memory_gb"
-            raise StartupError(
-                f"the model needs {gigabytes(shortfall)} more memory on {device}; {fix} "
-                "or use a smaller quantisation"
-            )
+            raise DoesNotFitError(device, shortfall)
         if budget.kv_per_token:
             # By default half is left for the expert cache, or for the rest of the machine.
-            room = budget.spare // (1 if settings.cache_lens else 2) // budget.kv_per_token
-            tokens = min(tokens, max(room, 256))
+            room = budget.spare // budget.kv_per_token
+            tokens = min(tokens, max(room // 2, min(room, asked or 0), 256))
     if settings.cache_lens and tokens < wanted:
         log.warning("--cache_lens %d does not fit in memory: using %d", wanted, tokens)
     return tokens
 
 
-def _grow_expert_memory(settings: Settings, budget: Budget, spare: int) -> None:
-    per_layer = 2**31 if settings.gpu_experts is None else settings.gpu_experts
+def _grow_expert_memory(cached: int | None, budget: Budget, spare: int) -> None:
+    per_layer = 2**31 if cached is None else cached
     wanted = least_expert_memory(budget.shared_layers, per_layer)
-    if settings.gpu_experts and wanted > budget.expert_memory + spare:
+    if cached and wanted > budget.expert_memory + spare:
         log.warning("--gpu_experts %d does not fit in VRAM: keeping as many as do", per_layer)
     budget.expert_memory = min(wanted, budget.expert_memory + spare)
 
@@ -212,13 +291,10 @@ def log_plan(plan: Plan) -> None:
     log.info("CPU: %d threads%s, %s kernels", len(cpus), spread, plan.machine.level)
     if plan.machine.level in ("portable", "emulated_amx"):
         log.warning("The %s kernels are several times slower than AVX2", plan.machine.level)
-    for device, budget in plan.budgets.items():
-        sizes = {
-            "weights": budget.matrices + budget.other_weights,
-            "KV cache": budget.kv_per_token * plan.kv_pages * PAGE_TOKENS,
-            "expert cache": budget.expert_memory,
-            "workspace": budget.workspace,
-        }
-        parts = (f"{name} {gigabytes(size)}" for name, size in sizes.items() if size)
+    if plan.settings.kv_cache_dtype != "float16":
+        log.warning("As asked, the KV cache is %s, which is lossy", plan.settings.kv_cache_dtype)
+    for device in plan.budgets:
+        sizes = plan.sizes(device).items()
+        parts = (f"{name.replace('_', ' ')} {gigabytes(size)}" for name, size in sizes if size)
         log.info("%s: %s", device, ", ".join(parts))
     log.info("Context: %d tokens, in chunks of %d", plan.context_tokens, plan.chunk_tokens)

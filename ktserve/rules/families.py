@@ -1,34 +1,50 @@
 """The model families that ship in optimize_rules/."""
 
-from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
 
 from ktserve.errors import StartupError
 from ktserve.rules.folder import rules_folder
-from ktserve.rules.reader import read_document
 
 
-@dataclass(frozen=True)
-class Family:
-    file: Path
+class GgufForm(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     architecture: str
-    gguf_architecture: str
-    # Whether GGUF files hold query and key rows in adjacent rotary pairs.
-    gguf_pairs_rotary_rows: bool
+    # Tells the family from another that has the same architecture.
+    needs_tensor: str = ""
+    changes: list[str] = []  # Fields of GgufChanges.
+    config: dict[str, Any] = {}  # Values that files do not record.
+    rope: dict[str, Any] = {}
 
 
+class Family(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    architecture: str
+    gguf: GgufForm
+    rules: list[Any]
+    # Architectures whose `text_config` describes this one.
+    wrappers: list[str] = []
+    # What KTransformers' rule files call a layer's `mlp`.
+    mlp_alias: str = "mlp"
+
+    @property
+    def file(self) -> Path:
+        return rules_folder() / f"{self.name}.yaml"
+
+
+@cache
 def families() -> list[Family]:
-    found = []
-    for file in sorted(rules_folder().glob("*.yaml")):
-        document, _ = read_document(file)
-        gguf = document["gguf"]
-        paired = gguf.get("pairs_rotary_rows", False)
-        found.append(Family(file, document["architecture"], gguf["architecture"], paired))
-    return found
+    return [
+        msgspec.convert(yaml.safe_load(file.read_bytes()) | {"name": file.stem}, Family)
+        for file in sorted(rules_folder().glob("*.yaml"))
+    ]
 
 
 def family_of(architecture: str) -> Family:
-    known = {family.architecture: family for family in families()}
+    known = {name: f for f in families() for name in (f.architecture, *f.wrappers)}
     if architecture not in known:
         raise StartupError(
             f"the architecture {architecture} is not supported; use a model that is one of "

@@ -1,17 +1,17 @@
 """Reads a rule file: a YAML list of rules, or a family file that has one under `rules`."""
 
-import pkgutil
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from torch import nn
 
 from ktserve.errors import StartupError, one_line
+from ktserve.rules.aliases import OPERATOR_ALIASES, resolve_class
+from ktserve.rules.documents import read_document
 
-_DEVICE = re.compile(r"cpu|cuda(:\d+)?")
+_DEVICE = re.compile(r"cpu|cuda(:[0-9]{1,3})?")
 DEVICE_KWARGS = ("generate_device", "out_device")
 
 
@@ -22,6 +22,7 @@ class Rule:
     match_class: type | None
     has_replacement: bool
     replace_class: type[nn.Module] | None  # None keeps the module.
+    alias: str | None  # The class of KTransformers that it names instead.
     kwargs: dict[str, Any]
     recursive: bool
 
@@ -31,29 +32,12 @@ class Rule:
         return self.match_class is None or isinstance(module, self.match_class)
 
 
-def read_document(file: Path) -> tuple[Any, yaml.Node | None]:
-    """The file's value, and its syntax tree for line numbers."""
-    try:
-        # Given bytes, the parser detects UTF-16 and a byte-order mark by itself.
-        source = file.read_bytes()
-        return yaml.safe_load(source), yaml.compose(source, yaml.SafeLoader)
-    except OSError as error:
-        raise StartupError(
-            f"cannot read the rule file {file}: {error.strerror}; check --optimize_config_path"
-        ) from error
-    except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise StartupError(f"{file}{line}: not valid YAML: {error.problem}") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise StartupError(f"{file}: not valid YAML: {one_line(error)}") from error
-
-
 def read_rules(file: Path) -> list[Rule]:
-    entries, node = read_document(file)
+    entries, node = read_document(file, "--optimize_config_path")
     if isinstance(entries, dict) and node:
         entries = entries.get("rules")
         node = next((value for key, value in reversed(node.value) if key.value == "rules"), None)
-    if not isinstance(entries, list) or not node:
+    if not isinstance(entries, list) or not node or len(node.value) != len(entries):
         raise StartupError(f"{file} holds no rules; it must be a list of `match` and `replace`")
     return [
         _parse(entry, f"{file}:{item.start_mark.line + 1}")
@@ -74,13 +58,18 @@ def _parse(entry: Any, where: str) -> Rule:
     recursive = entry.get("recursive", True)
     if not isinstance(recursive, bool):
         raise StartupError(f"{where}: `recursive` is {recursive!r}; use true or false")
-    keeps = replace.get("class") in (None, "default")
+    for layer, device in _mapping(kwargs.get("transfer_map"), "`transfer_map`", where).items():
+        if not (isinstance(layer, int) and _DEVICE.fullmatch(str(device))):
+            raise StartupError(f"{where}: `transfer_map` takes pairs such as `30: cuda:1`")
+    alias = replace["class"] if str(replace.get("class")) in OPERATOR_ALIASES else None
+    keeps = alias or replace.get("class") in (None, "default")
     return Rule(
         where,
         name=None if match.get("name") is None else _pattern(match["name"], where),
         match_class=None if match.get("class") is None else _module_class(match["class"], where),
         has_replacement="replace" in entry,
         replace_class=None if keeps else _module_class(replace["class"], where),
+        alias=alias,
         kwargs={str(key): value for key, value in kwargs.items()},
         recursive=recursive,
     )
@@ -94,14 +83,14 @@ def _mapping(value: Any, what: str, where: str) -> dict[Any, Any]:
 
 def _pattern(text: Any, where: str) -> re.Pattern[str]:
     try:
-        return re.compile(text)
-    except (re.error, TypeError, OverflowError) as error:
+        return re.compile("" + text)
+    except (re.error, TypeError, OverflowError, RecursionError) as error:
         raise StartupError(f"{where}: {text!r} is not a regular expression: {error}") from error
 
 
 def _module_class(path: Any, where: str) -> type[nn.Module]:
     try:
-        found = pkgutil.resolve_name(str(path))
+        found = resolve_class(str(path))
     # Importing runs the user's code, which may raise anything.
     except Exception as error:
         raise StartupError(

@@ -1,5 +1,6 @@
 """Applies rules to a model that has no weights yet."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,11 @@ from torch import nn
 
 from ktserve.errors import KtserveError, StartupError, one_line
 from ktserve.logs import log
-from ktserve.operators import GroupedQueryAttention, Operator, Trunk
+from ktserve.operators import GatedDeltaNet, GroupedQueryAttention, LatentAttention, Operator, Trunk
 from ktserve.operators.base import FallsThrough, KernelOperator
-from ktserve.rules.reader import DEVICE_KWARGS, Rule
+from ktserve.rules.cards import card_of, choose_cards
+from ktserve.rules.families import Family
+from ktserve.rules.reader import DEVICE_KWARGS, Rule, read_rules
 from ktserve.weights.checkpoint import Checkpoint
 
 
@@ -38,74 +41,89 @@ def _is_structure(path: str) -> bool:
     return in_layers or path in ("", "model.rotary_emb") or path.endswith(".act_fn")
 
 
-def _required_class(path: str) -> type[KernelOperator] | None:
-    """transformers' own trunk and attention cannot run packed sequences over a paged cache."""
-    if path == "model":
-        return Trunk
-    return GroupedQueryAttention if path.endswith(".self_attn") else None
+def _required_class(path: str, module: nn.Module) -> type[KernelOperator] | None:
+    """transformers' own trunk and mixers cannot run packed sequences over a paged cache."""
+    if path.endswith(".self_attn"):
+        return LatentAttention if hasattr(module, "kv_b_proj") else GroupedQueryAttention
+    return Trunk if path == "model" else GatedDeltaNet if path.endswith(".linear_attn") else None
 
 
-def rewrite(
-    model: nn.Module, rules: list[Rule], checkpoint: Checkpoint, config: Any, gpu_count: int
-) -> list[Placement]:
-    """Replaces modules in place. Returns every module's placement, children before parents."""
-    rewriter = _Rewriter(rules, checkpoint, config, gpu_count)
-    rewriter.visit("", model, None)
-    for rule in rules:
-        if rule not in rewriter.used:
-            log.debug("%s: this rule matched no module", rule.where)
-    if rewriter.supplied:
-        log.info(
-            "No rule replaces %s, which cannot serve as it is: using the built-in operator for it "
-            "and %d more",
-            rewriter.supplied[0],
-            len(rewriter.supplied) - 1,
-        )
-    return rewriter.placements
+class Rewriter:
+    """`cards` are the GPUs to spread layers over, with their sizes, out of `gpu_count`."""
 
-
-class _Rewriter:
     def __init__(
-        self, rules: list[Rule], checkpoint: Checkpoint, config: Any, gpu_count: int
+        self,
+        rules: list[Rule],
+        family: Family,
+        checkpoint: Checkpoint,
+        cards: Mapping[str, int],
+        gpu_count: int,
     ) -> None:
-        self._rules = rules
-        self._checkpoint = checkpoint
-        self._config = config
-        self._gpu_count = gpu_count
-        self.placements: list[Placement] = []
-        self.used: set[Rule] = set()
-        self.supplied: list[str] = []
+        self._rules, self._family, self._checkpoint = rules, family, checkpoint
+        self._cards, self._gpu_count = cards, gpu_count
+        # KTransformers' files leave modules alone that only our operators make fast.
+        self._own_rules = read_rules(family.file) if any(rule.alias for rule in rules) else []
+        self._placements: list[Placement] = []
+        self._used: set[Rule] = set()
+        self._supplied: list[str] = []
 
-    def visit(self, path: str, original: nn.Module, sealed_on: str | None) -> nn.Module:
+    def rewrite(self, model: Any) -> list[Placement]:
+        """Replaces modules in place. Returns every module's placement, children before parents."""
+        self._config = model.config
+        mixers = [p for p in model.named_modules() if p[0].endswith((".self_attn", ".linear_attn"))]
+        mixer_rules = [self._match(self._rules, *pair) for pair in mixers]
+        self._layer_cards = choose_cards(self._rules, mixer_rules, self._cards, self._gpu_count)
+        self._visit("", model, None)
+        # Our own files cover every variant of a family, and one table serves all rotary modules.
+        for rule in self._rules:
+            is_ours = rule.where.startswith(f"{self._family.file}:")
+            if not (rule in self._used or is_ours or ".RoPE." in (rule.alias or "")):
+                log.warning("%s: this rule matched no module", rule.where)
+        if self._supplied:
+            log.info(
+                "No rule replaces %s, which cannot serve as it is: using the built-in operator "
+                "for it and %d more",
+                self._supplied[0],
+                len(self._supplied) - 1,
+            )
+        return self._placements
+
+    def _match(self, rules: list[Rule], path: str, module: nn.Module) -> Rule | None:
+        paths = {path, path.replace(".mlp", f".{self._family.mlp_alias}")}
+        return next((rule for rule in rules if any(rule.matches(p, module) for p in paths)), None)
+
+    def _visit(self, path: str, original: nn.Module, sealed_on: str | None) -> nn.Module:
         """`sealed_on` is the device of an ancestor whose rule stopped the matching."""
-        matching = (rule for rule in self._rules if rule.matches(path, original))
-        rule = None if sealed_on else next(matching, None)
+        rule = None if sealed_on else self._match(self._rules, path, original)
         kwargs = dict(rule.kwargs) if rule else {}
         if rule:
-            self.used.add(rule)
+            self._used.add(rule)
             if not rule.has_replacement:
                 raise StartupError(f"{rule.where}: the rule matches {path!r} but has no `replace`")
-        kind = self._class_for(path, rule)
+        kind = self._class_for(path, original, rule)
         home = "cpu" if kind and path.endswith(".experts") else "cuda"
         kwargs.setdefault("generate_device", sealed_on or home)
         kwargs.setdefault("out_device", "cuda")
         for key in DEVICE_KWARGS:
-            kwargs[key] = self._device(kwargs[key], rule)
+            kwargs[key] = self._device("cuda" if path == "model" else kwargs[key], path)
         device = kwargs["generate_device"]
 
         # Children are replaced first, so that a constructor sees the modules that will run.
         seal = device if rule and not rule.recursive else sealed_on
         for name, child in list(original.named_children()):
-            setattr(original, name, self.visit(f"{path}.{name}".lstrip("."), child, seal))
+            if name not in vars(_required_class(path, original) or object).get("absorbed", ()):
+                setattr(original, name, self._visit(f"{path}.{name}".lstrip("."), child, seal))
         module = self._build(kind, path, original, kwargs, rule) if kind else original
-        self.placements.append(Placement(path, original, module, device, rule))
+        self._placements.append(Placement(path, original, module, device, rule))
         return module
 
-    def _class_for(self, path: str, rule: Rule | None) -> type[nn.Module] | None:
-        required = _required_class(path)
+    def _class_for(self, path: str, module: nn.Module, rule: Rule | None) -> type[nn.Module] | None:
+        required = _required_class(path, module)
         if not (rule and rule.replace_class):
+            if own := self._match(self._own_rules, path, module):
+                return own.replace_class
             if required:
-                self.supplied.append(path)
+                self._supplied.append(path)
             return required
         if _is_structure(path):
             raise StartupError(
@@ -119,16 +137,17 @@ class _Rewriter:
             )
         return rule.replace_class
 
-    def _device(self, name: str, rule: Rule | None) -> str:
-        if name == "cpu" or not self._gpu_count:
+    def _device(self, name: str, path: str) -> str:
+        if name == "cpu" or not self._cards:
             return "cpu"
-        index = int(name.partition(":")[2] or 0)
-        if index >= self._gpu_count:
-            assert rule
+        name = card_of(path, self._layer_cards) if name == "cuda" else name
+        if name != "cpu" and int(name[5:]) >= self._gpu_count:
+            asking = (r for r in self._rules if name in map(r.kwargs.get, DEVICE_KWARGS))
             raise StartupError(
-                f"{rule.where}: there is no {name}; the last GPU is cuda:{self._gpu_count - 1}"
+                f"{next(asking).where}: there is no {name}; the last GPU is "
+                f"cuda:{self._gpu_count - 1}"
             )
-        return f"cuda:{index}"
+        return name if name == "cpu" else f"cuda:{int(name[5:])}"
 
     def _build(
         self,

@@ -1,154 +1,164 @@
 """A model's weight files, matched against the parameters that its config calls for."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ktserve.errors import StartupError
-from ktserve.weights import names
-from ktserve.weights.formats import OWN_FORMATS
-from ktserve.weights.gguf_files import find_gguf_shards, read_gguf
-from ktserve.weights.quantised import join_quantised
-from ktserve.weights.safetensors_files import find_safetensors, read_safetensors
+from ktserve.weights import layouts, names
+from ktserve.weights.experts import take_clamped_experts, take_experts
+from ktserve.weights.files import WeightFiles
 from ktserve.weights.tensors import StoredExpert, StoredTensor
 
-_MISMATCH_FIX = "--model_path must describe the same model as the weights"
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class WeightFiles:
-    path: Path
-    tensors: dict[str, StoredTensor]
-    gguf_architecture: str | None
+class GgufChanges:
+    """What llama.cpp's converter does to a family's tensors."""
 
-
-def open_weights(path: Path, prefer_gguf: bool, quantisation: Mapping[str, Any]) -> WeightFiles:
-    if not path.exists():
-        raise StartupError(f"{path} does not exist; --gguf_path takes a weight file or its folder")
-    if prefer_gguf and (shards := find_gguf_shards(path)):
-        architecture, tensors = read_gguf(shards)
-        return WeightFiles(path, tensors, architecture)
-    if files := find_safetensors(path):
-        return WeightFiles(path, join_quantised(read_safetensors(files), quantisation), None)
-    kinds = ".gguf or .safetensors" if prefer_gguf else ".safetensors"
-    raise StartupError(f"{path} has no {kinds} file; give the weights with --gguf_path")
+    pairs_rotary_rows: bool = False
+    adds_one_to_norms: bool = False
+    tiles_value_heads: bool = False
 
 
 class Checkpoint:
     """Stored tensors under the model's parameter names. Operators get it as `gguf_loader`.
 
     Construction reads only headers, and refuses a tensor that is missing, left over, of the wrong
-    shape or in a format outside `formats`.
+    shape or in a format outside `formats`. Values are as transformers has them, except that rotary
+    rows are always in two halves, and a delta net's projections are not grouped by head.
     """
 
     def __init__(
         self,
         files: WeightFiles,
-        shapes: dict[str, tuple[int, ...]],
+        shapes: dict[str, Shape],
         formats: Collection[str],
-        tied_head: bool,
+        config: Any,
+        changes: GgufChanges,
     ) -> None:
-        self._files = files
-        self._is_gguf = files.gguf_architecture is not None
-        self._unused = dict(files.tensors)
-        self._tensors: dict[str, StoredTensor] = {}
+        self._files, self._config = files, config
+        self.paths = files.paths
+        self.changes = changes if files.gguf_architecture else GgufChanges()
+        self._parts: dict[str, list[StoredTensor]] = {}
         self._experts: dict[str, list[StoredExpert]] = {}
-        for tensor in files.tensors.values():
-            if tensor.format_name not in formats:
-                usual = [name for name in formats if name not in OWN_FORMATS]
-                raise StartupError(
-                    f"{tensor.name} in {tensor.file} is {tensor.format_name}, which has no "
-                    f"kernels; use a file made of {', '.join(usual)}"
-                )
+        files.check_formats(formats)
         for name, shape in shapes.items():
-            candidates = names.file_names(name, self._is_gguf)
-            if name.endswith(".experts.gate_up_proj"):
-                self._find_experts(name.rpartition(".")[0], shape[0], shape[1] // 2, shape[2])
-            elif name == "lm_head.weight" and tied_head and not self._has(candidates):
-                self._tensors[name] = self._tensors["model.embed_tokens.weight"]
-            elif not name.endswith(".experts.down_proj"):
-                self._tensors[name] = self._take(candidates, shape)
-        for tensor in self._unused.values():
-            if not tensor.name.endswith("rotary_emb.inv_freq"):
-                raise StartupError(
-                    f"{tensor.file} has {tensor.name}, which the config has no place for; "
-                    + _MISMATCH_FIX
-                )
+            module, _, leaf = name.rpartition(".")
+            if not module.endswith(".experts"):
+                if name not in self._parts:
+                    self._parts[name] = self._find(name, shape, shapes)
+            elif leaf == "down_proj_bias":
+                self._experts[module] = take_clamped_experts(files, module, config)
+            elif leaf == "down_proj" and f"{name}_bias" not in shapes:
+                self._experts[module] = take_experts(files, module, shape[0], shape[2], shape[1])
+        files.check_all_claimed()
+
+    def parts(self, parameter: str) -> list[StoredTensor]:
+        """The parameter's rows, which a few files keep in several tensors."""
+        return self._parts[parameter]
 
     def tensor(self, parameter: str) -> StoredTensor:
-        return self._tensors[parameter]
+        [tensor] = self._parts[parameter]
+        return tensor
 
     def experts(self, module: str) -> list[StoredExpert]:
         return self._experts[module]
 
     def format_name(self, parameter: str) -> str:
-        module = parameter.rpartition(".")[0]
-        stored = (
-            self._experts[module][0].down if module in self._experts else self.tensor(parameter)
-        )
-        return stored.format_name
+        experts = self._experts.get(parameter.rpartition(".")[0])
+        return (experts[0].down if experts else self._parts[parameter][0]).format_name
 
     def read(self, parameter: str) -> np.ndarray:
         """The parameter as float32, in the shape that transformers gives it."""
         module, _, leaf = parameter.rpartition(".")
         if module not in self._experts:
-            return self.tensor(parameter).to_floats()
-        if leaf == "down_proj":
-            return np.stack([expert.down.to_floats() for expert in self._experts[module]])
-        return np.stack(
-            [np.concatenate([e.gate.to_floats(), e.up.to_floats()]) for e in self._experts[module]]
+            return np.concatenate([part.to_floats() for part in self._parts[parameter]])
+        return np.stack([_expert_values(expert, leaf) for expert in self._experts[module]])
+
+    def _names(self, parameter: str) -> list[str]:
+        return names.file_names(parameter, self._files.has_gguf_names)
+
+    def _has(self, parameter: str) -> bool:
+        return self._files.has(self._names(parameter))
+
+    def _take(self, parameter: str, *shape: int) -> StoredTensor:
+        return self._files.take(self._names(parameter), shape)
+
+    def _find(self, name: str, shape: Shape, shapes: dict[str, Shape]) -> list[StoredTensor]:
+        if name == "lm_head.weight" and self._config.tie_word_embeddings and not self._has(name):
+            return self._parts["model.embed_tokens.weight"]
+        if ".linear_attn." in name:
+            return self._find_in_delta_net(name, shape)
+        if ".self_attn." in name and hasattr(self._config, "kv_lora_rank"):
+            return self._find_in_latent_attention(name, shape)
+        if ".q_proj." in name and self._has(fused := name.replace("q_proj", "qkv_proj")):
+            three = [name.replace("q_proj", f"{letter}_proj") for letter in "qkv"]
+            sizes = [shapes[each][0] for each in three]
+            whole = self._take(fused, sum(sizes), *shape[1:])
+            runs = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+            for each, rows in zip(three, runs, strict=True):
+                self._parts[each] = [self._restore(each, whole.select_rows(rows))]
+            return self._parts[name]
+        return [self._restore(name, self._take(name, *shape))]
+
+    def _restore(self, name: str, tensor: StoredTensor) -> StoredTensor:
+        if self.changes.adds_one_to_norms and name.endswith("norm.weight"):
+            return tensor.computed(lambda values: values - 1)
+        if self.changes.pairs_rotary_rows and (".q_proj." in name or ".k_proj." in name):
+            config = self._config
+            heads = config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
+            width = tensor.shape[0] // heads
+            return layouts.unpair_rotary_rows(tensor, width, width)
+        return tensor
+
+    def _find_in_latent_attention(self, name: str, shape: Shape) -> list[StoredTensor]:
+        config, module = self._config, name.split(".")[-2]
+        heads, rank = config.num_attention_heads, config.kv_lora_rank
+        plain, rotated = config.qk_nope_head_dim, config.qk_rope_head_dim
+        if module == "kv_b_proj":
+            keys, values = (name.replace("kv_b", half) for half in ("k_b", "v_b"))
+            if not self._has(keys):
+                return layouts.split_latent_expansion(self._take(name, *shape), config)
+            # Some files hold both layouts.
+            if self._has(name):
+                self._take(name, *shape)
+            value_up = self._take(values, heads, config.v_head_dim, rank)
+            return [self._take(keys, heads, rank, plain), value_up]
+        tensor = self._take(name, *shape)
+        widths = {"q_proj": plain, "q_b_proj": plain, "kv_a_proj_with_mqa": rank}
+        if module in widths and getattr(config, "rope_interleave", True):
+            tensor = layouts.unpair_rotary_rows(tensor, widths[module] + rotated, rotated)
+        return [tensor]
+
+    def _find_in_delta_net(self, name: str, shape: Shape) -> list[StoredTensor]:
+        config = self._config
+        share = config.linear_num_value_heads // config.linear_num_key_heads
+        key_dim, values = config.linear_key_head_dim, share * config.linear_value_head_dim
+        if ".in_proj_qkvz." in name and self._has(name):
+            sizes = [key_dim, key_dim, values, values]
+            return [layouts.ungroup_rows(self._take(name, *shape), sizes)]
+        if ".in_proj_qkvz." in name:
+            gates = config.linear_num_key_heads * values
+            qkv = self._take(name.replace("qkvz", "qkv"), shape[0] - gates, shape[1])
+            return [qkv, self._take(name.replace("qkvz", "z"), gates, shape[1])]
+        tensor = self._take(name, *shape)
+        if ".in_proj_ba." in name:
+            tensor = layouts.ungroup_rows(tensor, [share, share])
+        elif name.endswith(".A_log") and self._files.gguf_architecture:
+            tensor = tensor.computed(lambda rates: np.log(-rates))
+        return [tensor]
+
+
+def _expert_values(expert: StoredExpert, leaf: str) -> np.ndarray:
+    tensors = expert.biases.tensors if expert.biases and leaf.endswith("bias") else tuple(expert)
+    if leaf.startswith("down"):
+        values = tensors[2].to_floats()
+    else:
+        pair = np.stack(
+            [tensor.to_floats() for tensor in tensors[:2]], axis=1 if expert.biases else 0
         )
-
-    def unpair_rotary_rows(self, head_dim: int) -> None:
-        """Undoes the reordering of each query and key head from two halves to adjacent pairs."""
-        for name, tensor in self._tensors.items():
-            if name.rpartition(".")[0].endswith((".q_proj", ".k_proj")):
-                order = np.arange(tensor.shape[0]).reshape(-1, head_dim // 2, 2).swapaxes(1, 2)
-                # A bias has one value for each row of its matrix.
-                rows = tensor.mapped.reshape(tensor.shape[0], -1)
-                self._tensors[name] = replace(tensor, mapped=rows, row_order=order.ravel())
-
-    def _has(self, candidates: list[str]) -> bool:
-        return any(name in self._files.tensors for name in candidates)
-
-    def _take(self, candidates: list[str], shape: tuple[int, ...]) -> StoredTensor:
-        for name in candidates:
-            if tensor := self._unused.pop(name, None):
-                if tensor.shape != shape:
-                    raise StartupError(
-                        f"{name} in {tensor.file} has shape {list(tensor.shape)} where the config "
-                        f"needs {list(shape)}; {_MISMATCH_FIX}"
-                    )
-                return tensor
-        raise StartupError(f"{self._files.path} has no tensor {candidates[0]}; {_MISMATCH_FIX}")
-
-    def _find_experts(self, module: str, count: int, inner: int, hidden: int) -> None:
-        def stacked(projection: str) -> list[str]:
-            return names.stacked_expert_names(module, projection, self._is_gguf)
-
-        def each(projection: str, rows: int, columns: int) -> list[StoredTensor]:
-            if self._is_gguf or self._has(stacked(projection)):
-                whole = self._take(stacked(projection), (count, rows, columns))
-                return [whole.row_slice(expert * rows, rows) for expert in range(count)]
-            tensors = [
-                self._take(names.single_expert_names(module, expert, projection), (rows, columns))
-                for expert in range(count)
-            ]
-            for tensor in tensors:
-                if tensor.format_name != tensors[0].format_name:
-                    raise StartupError(
-                        f"{tensor.name} is {tensor.format_name} but {tensors[0].name} is "
-                        f"{tensors[0].format_name}; a layer's experts must share a format"
-                    )
-            return tensors
-
-        if self._has(stacked("gate_up")):
-            fused = each("gate_up", 2 * inner, hidden)
-            gates = [tensor.row_slice(0, inner) for tensor in fused]
-            ups = [tensor.row_slice(inner, inner) for tensor in fused]
-        else:
-            gates, ups = each("gate", inner, hidden), each("up", inner, hidden)
-        self._experts[module] = list(map(StoredExpert, gates, ups, each("down", hidden, inner)))
+        values = pair.reshape(-1, *pair.shape[2:])
+    return values.T if expert.biases else values

@@ -70,16 +70,41 @@ def read_gguf(shards: list[Path]) -> tuple[str, dict[str, StoredTensor]]:
     return str(architecture.contents()) if architecture else "", tensors
 
 
+def read_metadata(file: Path) -> dict[str, Any]:
+    try:
+        return {name: _value(field) for name, field in _open(file).fields.items()}
+    except (ValueError, IndexError, KeyError, struct.error) as error:
+        raise _damaged(file, error) from error
+
+
+def _value(field: gguf.ReaderField) -> Any:
+    if field.types != [gguf.GGUFValueType.ARRAY]:
+        return field.contents()
+    data = field.parts[-1].tobytes()
+    kind, count = struct.unpack_from("<IQ", data)
+    if kind != gguf.GGUFValueType.STRING:
+        return np.frombuffer(data, Reader.gguf_scalar_to_np[kind], count, 12).tolist()
+    strings, end = [], 12
+    for _ in range(count):
+        start = end + 8
+        end = start + struct.unpack_from("<Q", data, end)[0]
+        strings.append(data[start:end].decode(errors="replace"))
+    return strings
+
+
+def _damaged(file: Path, error: Exception) -> StartupError:
+    return StartupError(
+        f"{file} is cut short, damaged or not a GGUF file ({one_line(error)}); download it again"
+    )
+
+
 def _open(file: Path) -> gguf.GGUFReader:
     try:
         reader = Reader(file)
     except OSError as error:
         raise StartupError(f"cannot read {file}: {error.strerror}") from error
     except (ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
-        raise StartupError(
-            f"{file} is cut short, damaged or not a GGUF file ({one_line(error)}); "
-            "download it again"
-        ) from error
+        raise _damaged(file, error) from error
     if reader.endianess != gguf.GGUFEndian.LITTLE:
         raise StartupError(f"{file} is big-endian; use a little-endian file")
     return reader

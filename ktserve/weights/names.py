@@ -12,42 +12,108 @@ _GGUF_MODULES = {
 
 _GGUF_LAYER_MODULES = {
     "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
+    "post_attention_layernorm": "ffn_norm post_attention_norm",
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
     "self_attn.v_proj": "attn_v",
+    "self_attn.qkv_proj": "attn_qkv",
     "self_attn.o_proj": "attn_output",
     "self_attn.q_norm": "attn_q_norm",
     "self_attn.k_norm": "attn_k_norm",
+    "self_attn.q_a_proj": "attn_q_a",
+    "self_attn.q_a_layernorm": "attn_q_a_norm",
+    "self_attn.q_b_proj": "attn_q_b",
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    "self_attn.kv_a_layernorm": "attn_kv_a_norm",
+    "self_attn.kv_b_proj": "attn_kv_b",
+    "self_attn.k_b_proj": "attn_k_b",
+    "self_attn.v_b_proj": "attn_v_b",
+    "linear_attn.in_proj_qkvz": "ssm_in",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_ba": "ssm_ba",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
     "mlp.gate": "ffn_gate_inp",
+    "mlp.router": "ffn_gate_inp",
     "block_sparse_moe.router": "ffn_gate_inp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+} | {
+    f"mlp.{shared}.{projection}_proj": f"ffn_{projection}_shexp"
+    for shared in ("shared_expert", "shared_experts")
+    for projection in ("gate", "up", "down")
 }
+
+_GGUF_LAYER_LEAVES = {
+    "e_score_correction_bias": "exp_probs_b.bias",
+    "sinks": "attn_sinks.weight attn_sinks",
+    "A_log": "ssm_a",
+    "dt_bias": "ssm_dt.bias",
+}
+
+# The text model's place inside a checkpoint that also sees images.
+_WRAPPERS = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_UNUSED = re.compile(
+    r"^(model\.)?(mtp|visual|vision_tower|mm_projector|multi_modal_projector)\.|\.indexer[._]"
+    r"|rotary_emb\.inv_freq$|\.[kv]_scale$"
+)
+_PREDICTION_BLOCK = re.compile(r"((blk|model\.layers)\.\d+\.)(nextn\.)?eh_proj\.")
+
+
+def text_model_names(stored: list[str]) -> dict[str, str]:
+    """Each name that serving text needs, with any wrapper's prefix removed.
+
+    Left out are vision towers, sparse attention's indexers, and blocks for predicting more tokens.
+    """
+    names = {name: _WRAPPERS.sub("", name) for name in stored}
+    blocks = tuple(m[1] for name in names.values() if (m := _PREDICTION_BLOCK.match(name)))
+    return {
+        name: plain
+        for name, plain in names.items()
+        if not (plain.startswith(blocks) or _UNUSED.search(plain))
+    }
+
+
+def _with_older_block_name(names: list[str]) -> list[str]:
+    return names + [name.replace(".mlp.", ".block_sparse_moe.") for name in names]
 
 
 def file_names(parameter: str, is_gguf: bool) -> list[str]:
     """The names to look for, likeliest first. Routed experts have their own functions."""
     module, _, leaf = parameter.rpartition(".")
     if not is_gguf:
-        return [parameter, f"{module}.layer.{leaf}"]
-    if layer := _LAYER.fullmatch(module):
-        return [f"blk.{layer[1]}.{_GGUF_LAYER_MODULES.get(layer[2], layer[2])}.{leaf}"]
-    return [f"{_GGUF_MODULES.get(module, module)}.{leaf}"]
+        return _with_older_block_name([parameter, f"{module}.layer.{leaf}"])
+    if not (layer := _LAYER.fullmatch(module)):
+        return [f"{_GGUF_MODULES.get(module, module)}.{leaf}"]
+    if leaf in _GGUF_LAYER_LEAVES:
+        return [f"blk.{layer[1]}.{name}" for name in _GGUF_LAYER_LEAVES[leaf].split()]
+    modules = _GGUF_LAYER_MODULES.get(layer[2], layer[2]).split()
+    return [f"blk.{layer[1]}.{name}.{leaf}" for name in modules]
 
 
-def stacked_expert_names(module: str, projection: str, is_gguf: bool) -> list[str]:
+def stacked_expert_names(
+    module: str, projection: str, is_gguf: bool, leaf: str = "weight"
+) -> list[str]:
     """Tensors that hold `projection` (gate, up, gate_up or down) for every expert of `module`."""
     if is_gguf:
         layer = _LAYER.fullmatch(module)
         assert layer
-        return [f"blk.{layer[1]}.ffn_{projection}_exps.weight"]
+        return [f"blk.{layer[1]}.ffn_{projection}_exps.{leaf}"]
+    if leaf == "bias":
+        return [f"{module}.{projection}_proj_bias"]
     names = [f"{module}.{projection}_proj"]
     if linear := {"gate_up": "input_linear", "down": "output_linear"}.get(projection):
         names.append(f"{module.removesuffix('.experts')}.{linear}.weight")
-    return names
+    return _with_older_block_name(names)
 
 
 def single_expert_names(module: str, expert: int, projection: str) -> list[str]:
-    return [f"{module}.{expert}.{projection}_proj.weight"]
+    number = {"gate": 1, "down": 2, "up": 3}[projection]
+    leaves = (f"{projection}_proj", f"w{number}")
+    return _with_older_block_name([f"{module}.{expert}.{leaf}.weight" for leaf in leaves])

@@ -88,7 +88,7 @@ def _fp8(codes: StoredTensor, scales: StoredTensor) -> StoredTensor:
         factors = _floats(scales).reshape(matrices, down, across)[matrix, row // height]
         return _blocks(factors.repeat(blocks // across, axis=1), codes.mapped[span])
 
-    return replace(codes, format_name="FP8_128", repack=repack)
+    return replace(codes, format_name="FP8_128", repack=repack, has_square_tiles=height % 128 == 0)
 
 
 def _mxfp4(codes: StoredTensor, scales: StoredTensor) -> StoredTensor:

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -25,13 +25,13 @@ class StoredTensor:
     format_name: str
     shape: tuple[int, ...]
     mapped: np.ndarray
-    # Where each row is in the file, if the file's order is not the model's.
-    row_order: np.ndarray | None = None
-    # Makes the blocks of some rows, if `mapped` holds only their codes; and the first of our rows.
+    # Makes the blocks of some rows, if `mapped` does not hold them; and the first of our rows.
     repack: Callable[[slice], np.ndarray] | None = None
     first_row: int = 0
     # What to quantise while loading, if `format_name` is what the user asked for instead of it.
     original: "StoredTensor | None" = None
+    # Whether it is FP8 with one scale for each tile of 128 by 128, and so transposes exactly.
+    has_square_tiles: bool = False
 
     @property
     def format(self) -> BlockFormat:
@@ -47,24 +47,44 @@ class StoredTensor:
 
     @property
     def is_usable_in_place(self) -> bool:
-        return self.repack is None and self.original is None and self.row_order is None
+        return self.repack is None and self.original is None
 
     def blocks(self) -> np.ndarray:
         assert self.original is None
         if self.repack:
             return self.repack(slice(self.first_row, self.first_row + self.rows))
-        return self.mapped if self.row_order is None else self.mapped[self.row_order]
+        return self.mapped
 
     def to_floats(self) -> np.ndarray:
         return decode(self.blocks(), self.format_name).reshape(self.shape)
 
     def row_slice(self, first: int, count: int) -> "StoredTensor":
-        assert self.row_order is None
         # Transposed codes cannot be cut by rows, and are only ever cut for their size.
         share = len(self.mapped) / self.rows
         mapped = self.mapped[round(first * share) : round((first + count) * share)]
         shape, first_row = (count, self.columns), self.first_row + first
         return replace(self, shape=shape, mapped=mapped, first_row=first_row)
+
+    def rebuilt(
+        self, format_name: str, shape: tuple[int, ...], blocks: Callable[[], np.ndarray]
+    ) -> "StoredTensor":
+        """A tensor that is made from this one when it is read."""
+
+        def repack(span: slice) -> np.ndarray:
+            rows = np.ascontiguousarray(blocks()).view(np.uint8)
+            return rows.reshape(math.prod(shape[:-1]), -1)[span]
+
+        return StoredTensor(self.name, self.file, format_name, shape, self.mapped, repack)
+
+    def select_rows(self, order: np.ndarray) -> "StoredTensor":
+        """The rows of a vector, such as a bias, are its values."""
+        count, shape = self.shape[0], (len(order), *self.shape[1:])
+        return self.rebuilt(
+            self.format_name, shape, lambda: self.blocks().reshape(count, -1)[order]
+        )
+
+    def computed(self, function: Callable[[np.ndarray], np.ndarray]) -> "StoredTensor":
+        return self.rebuilt("F32", self.shape, lambda: function(self.to_floats()))
 
     def quantised(self, bits: int) -> "StoredTensor":
         """Described as it will be after loading. A tensor that is as small already is kept."""
@@ -84,7 +104,33 @@ class StoredTensor:
             _libc.madvise(ctypes.c_void_p(start - skew), size, mmap.MADV_DONTNEED)
 
 
-class StoredExpert(NamedTuple):
+class Clamp(NamedTuple):
+    """The activation (clamp(up, -limit, limit) + 1) * g * sigmoid(alpha * g), g = min(gate, limit)."""
+
+    alpha: float
+    limit: float
+
+
+class ExpertBiases(NamedTuple):
+    """Experts that have biases also have the clamped activation."""
+
+    tensors: tuple[StoredTensor, ...]
+    clamp: Clamp
+
+    def values(self) -> np.ndarray:
+        return np.concatenate([tensor.to_floats().ravel() for tensor in self.tensors])
+
+
+@dataclass(frozen=True)
+class StoredExpert:
     gate: StoredTensor
     up: StoredTensor
     down: StoredTensor
+    biases: ExpertBiases | None = None
+
+    def __iter__(self) -> Iterator[StoredTensor]:
+        return iter((self.gate, self.up, self.down))
+
+    def quantised(self, bits: int) -> "StoredExpert":
+        gate, up, down = (tensor.quantised(bits) for tensor in self)
+        return StoredExpert(gate, up, down, self.biases)

@@ -1,4 +1,4 @@
-"""The native kernels on tensors. The extension takes bare addresses, so the checks are here."""
+"""The native kernels on tensors."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,24 +11,12 @@ import torch
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.cpu.extension import native
 from ktserve.kernels.cpu.memory import huge_pages
-from ktserve.kernels.interface import AttentionLayer, Norm
+from ktserve.kernels.cpu.operands import address, batch_of, cache_of, norm_of, rotary_of, rows_of
+from ktserve.kernels.interface import AttentionLayer, DeltaLayer, LatentLayer, Norm, Routing
 from ktserve.kernels.matrices import Arena, ExpertSet, ExpertShape, Matrix, MatrixShape
 from ktserve.weights.tensors import StoredExpert, StoredTensor
 
 _REPACKED_AT_ONCE = 8
-
-
-def address(tensor: torch.Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> int:
-    if tensor is None:
-        return 0
-    if not (tensor.is_cpu and tensor.dtype is dtype and tensor.is_contiguous()) or (
-        shape and tensor.shape != shape
-    ):
-        raise ValueError(
-            f"a CPU kernel needs a contiguous {dtype} tensor of shape {shape}, and got "
-            f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
-        )
-    return tensor.data_ptr()
 
 
 class CpuKernels:
@@ -75,7 +63,7 @@ class CpuKernels:
         def blocks_of(expert: StoredExpert) -> list[np.ndarray]:
             return [(tensor.original or tensor).blocks() for tensor in expert]
 
-        offsets, targets = ExpertShape.of(experts[0]).offsets, iter(targets)
+        shape, targets = ExpertShape.of(experts[0]), iter(targets)
         repacked = any((tensor.original or tensor).repack for tensor in experts[0])
         # Repacking is NumPy's work, done for a few experts at a time to bound its memory.
         with ThreadPoolExecutor(_REPACKED_AT_ONCE) as threads:
@@ -83,8 +71,11 @@ class CpuKernels:
                 some = experts[first : first + _REPACKED_AT_ONCE]
                 made = list((threads.map if repacked else map)(blocks_of, some))
                 for expert, three, to in zip(some, made, targets, strict=False):
-                    for tensor, blocks, offset in zip(expert, three, offsets, strict=True):
+                    for tensor, blocks, offset in zip(expert, three, shape.offsets, strict=True):
                         self.interleave(tensor, to[offset:], blocks)
+                    if expert.biases:
+                        biases = expert.biases.values().view(np.uint8)
+                        to[shape.bias_offset :][: len(biases)] = torch.from_numpy(biases)
                     yield to
 
     def load_matrix(self, tensor: StoredTensor) -> Matrix:
@@ -168,8 +159,7 @@ class CpuKernels:
             address(residual),
             address(branch, tokens, width),
             branch_scale,
-            address(norm.weight, width),
-            norm.epsilon,
+            norm_of(norm, width),
             gain,
             tokens,
             width,
@@ -185,18 +175,33 @@ class CpuKernels:
         self._run(call, gate_up, out)
         return out
 
+    def normalise(self, x: torch.Tensor, norm: Norm, out: torch.Tensor) -> torch.Tensor:
+        tokens, width = x.shape
+        source, target = rows_of(x, tokens, width), rows_of(out, tokens, width)
+        call = native.normalise(source, norm_of(norm, width), tokens, width, target)
+        self._run(call, x, norm, out)
+        return out
+
+    def add_gated(
+        self, total: torch.Tensor, x: torch.Tensor, gates: torch.Tensor | None
+    ) -> torch.Tensor:
+        addresses = (address(total), address(x, *total.shape), address(gates, len(total), 1))
+        self._run(native.add_gated(*addresses, *total.shape), total, x, gates)
+        return total
+
     def route(
-        self, logits: torch.Tensor, top_k: int, renormalise: bool
+        self, logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        tokens, experts = logits.shape
+        (tokens, experts), top_k = logits.shape, routing.top_k
         ids, weights = (
             torch.empty(tokens, top_k, dtype=torch.int64),
             logits.new_empty(tokens, top_k),
         )
         call = native.route(
-            address(logits), tokens, experts, top_k, renormalise, ids.data_ptr(), address(weights)
+            *(address(logits), address(bias, experts), tokens, experts, native.Routing(*routing)),
+            *(ids.data_ptr(), address(weights)),
         )
-        self._run(call, logits, ids, weights)
+        self._run(call, logits, bias, ids, weights)
         return ids, weights
 
     def experts(
@@ -222,26 +227,45 @@ class CpuKernels:
         return out
 
     def attention(self, layer: AttentionLayer, batch: Batch, qkv: torch.Tensor) -> torch.Tensor:
-        norms = [norm.weight if norm else None for norm in (layer.query_norm, layer.key_norm)]
-        native_layer = native.AttentionLayer(
-            address(layer.keys, dtype=torch.float16),
-            address(layer.values, dtype=torch.float16),
-            layer.kv_heads,
-            layer.head_dim,
-            layer.query_heads,
-            layer.scale,
-            address(layer.angles),
-            *(address(weight, layer.head_dim) for weight in norms),
-            layer.query_norm.epsilon if layer.query_norm else 0.0,
-        )
-        lists = (batch.positions, batch.slots, batch.token_starts, batch.page_starts, batch.pages)
-        packed = native.PackedBatch(
-            batch.tokens, batch.sequences, *(address(ints, dtype=torch.int32) for ints in lists)
-        )
-        width = (layer.query_heads + 2 * layer.kv_heads) * layer.head_dim
-        out = qkv.new_empty(batch.tokens, layer.query_heads * layer.head_dim)
+        heads, dim = layer.query_heads, layer.head_dim
+        width = (heads * (1 + layer.gated) + 2 * layer.kv_heads) * dim
+        out = qkv.new_empty(batch.tokens, heads * dim)
         call = native.attention(
-            native_layer, packed, address(qkv, batch.tokens, width), address(out)
+            *(cache_of(layer), heads, layer.scale, rotary_of(layer)),
+            *(norm_of(layer.query_norm, dim), norm_of(layer.key_norm, dim)),
+            *(layer.window, address(layer.sinks, heads), layer.gated),
+            *(batch_of(batch), address(qkv, batch.tokens, width), address(out)),
         )
         self._run(call, layer, batch, qkv, out)
+        return out
+
+    def latent_attention(
+        self, layer: LatentLayer, batch: Batch, queries: torch.Tensor, latents: torch.Tensor
+    ) -> torch.Tensor:
+        rank, rotated = layer.value_up.shape.columns, layer.angles.shape[1]
+        out = queries.new_empty(batch.tokens, layer.value_up.shape.rows)
+        call = native.latent_attention(
+            *(cache_of(layer), layer.heads, layer.scale, rotary_of(layer)),
+            *(norm_of(layer.norm, rank), layer.key_up.native, layer.value_up.native),
+            batch_of(batch),
+            rows_of(queries, batch.tokens, layer.heads * (layer.key_up.shape.columns + rotated)),
+            rows_of(latents, batch.tokens, rank + rotated),
+            address(out),
+        )
+        self._run(call, layer, batch, queries, latents, out)
+        return out
+
+    def delta_net(
+        self, layer: DeltaLayer, batch: Batch, qkvz: torch.Tensor, ba: torch.Tensor
+    ) -> torch.Tensor:
+        (_, heads, key_dim, dim), (taps, channels) = layer.states.shape, layer.filter.shape
+        out = qkvz.new_empty(batch.tokens, heads * dim)
+        call = native.delta_net(
+            *(layer.key_heads, heads, key_dim, dim, layer.tiled_heads, taps),
+            *(address(layer.filter), address(layer.rates), address(layer.rate_biases)),
+            *(norm_of(layer.norm, dim), address(layer.histories), address(layer.states)),
+            *(batch_of(batch), address(qkvz, batch.tokens, channels + heads * dim)),
+            *(address(ba, batch.tokens, 2 * heads), address(out)),
+        )
+        self._run(call, layer, batch, qkvz, ba, out)
         return out

@@ -3,6 +3,8 @@
 A *pick* is one token's choice of one expert:
 
     out[t] = sum over picks of weight * down(silu(gate(x[t])) * up(x[t]))
+
+BIASES is where an expert's biases start, or 0 if it has none; ALPHA and LIMIT are its Clamp.
 """
 
 from collections.abc import Sequence
@@ -22,7 +24,7 @@ from ktserve.kernels.gpu.products import (
     tile_options,
     tile_product,
 )
-from ktserve.kernels.gpu.rowwise import silu
+from ktserve.kernels.gpu.rowwise import sigmoid, silu
 from ktserve.kernels.matrices import STRIP_ROWS, ExpertShape
 
 
@@ -30,6 +32,37 @@ from ktserve.kernels.matrices import STRIP_ROWS, ExpertShape
 def _address_of_pick(ids: tl.tensor, addresses: tl.tensor, pick: tl.tensor) -> tl.tensor:
     expert = tl.load(ids + pick)
     return tl.load(addresses + expert, expert >= 0, other=0)
+
+
+@triton.jit
+def _biases(
+    address: tl.tensor, rows: tl.tensor, FIRST: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    return tl.load(address.to(tl.pointer_type(tl.float32)) + FIRST + rows, rows < ROWS, other=0.0)
+
+
+@triton.jit
+def _activate(
+    gate: tl.tensor,
+    up: tl.tensor,
+    address: tl.tensor,
+    rows: tl.tensor,
+    INNER: tl.constexpr,
+    BIASES: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> tl.tensor:
+    if BIASES:
+        gate = tl.minimum(gate + _biases(address + BIASES, rows, 0, INNER), LIMIT)
+        up += _biases(address + BIASES, rows, INNER, INNER)
+        result = (tl.maximum(tl.minimum(up, LIMIT), -LIMIT) + 1) * gate * sigmoid(ALPHA * gate)
+    else:
+        result = silu(gate) * up
+    return result
+
+
+def _bias_constants(shape: ExpertShape) -> tuple[float, ...]:
+    return (shape.bias_offset, *shape.clamp) if shape.clamp else (0, 0.0, 0.0)
 
 
 @triton.jit
@@ -43,6 +76,9 @@ def _activate_picks(
     INNER: tl.constexpr,
     TOP_K: tl.constexpr,
     UP_OFFSET: tl.constexpr,
+    BIASES: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     GATE_FORMAT: tl.constexpr,
     UP_FORMAT: tl.constexpr,
     WARPS: tl.constexpr,
@@ -56,7 +92,8 @@ def _activate_picks(
         gate = strip_product(gate_strips, x, HIDDEN, GATE_FORMAT, WARPS)
         up = strip_product(up_strips, x, HIDDEN, UP_FORMAT, WARPS)
         rows = strip * 16 + tl.arange(0, 16)
-        tl.store(inner + pick * INNER + rows, silu(gate) * up, rows < INNER)
+        activations = _activate(gate, up, address, rows, INNER, BIASES, ALPHA, LIMIT)
+        tl.store(inner + pick * INNER + rows, activations, rows < INNER)
 
 
 @triton.jit
@@ -70,18 +107,19 @@ def _project_picks(
     HIDDEN: tl.constexpr,
     INNER: tl.constexpr,
     DOWN_OFFSET: tl.constexpr,
+    BIASES: tl.constexpr,
     FORMAT: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
     strip, pick = tl.program_id(0), tl.program_id(1)
     address = _address_of_pick(ids, addresses, pick)
-    sums = tl.zeros((16,), tl.float32)
+    sums, rows = tl.zeros((16,), tl.float32), strip * 16 + tl.arange(0, 16)
     if address != 0:
         strips = strip_at(address + DOWN_OFFSET, codebooks, strip, INNER, FORMAT)
-        sums = tl.load(weights + pick) * strip_product(
-            strips, inner + pick * INNER, INNER, FORMAT, WARPS
-        )
-    rows = strip * 16 + tl.arange(0, 16)
+        sums = strip_product(strips, inner + pick * INNER, INNER, FORMAT, WARPS)
+        if BIASES:
+            sums += _biases(address + BIASES, rows, 2 * INNER, HIDDEN)
+        sums *= tl.load(weights + pick)
     tl.store(out + pick * HIDDEN + rows, sums, rows < HIDDEN)
 
 
@@ -126,14 +164,14 @@ def run_picks(
     _activate_picks[triton.cdiv(width, STRIP_ROWS), tokens * top_k](
         codebooks_on(x.device),
         *(ids, addresses, x, inner, hidden, width, top_k, shape.offsets[1]),
-        *(shape.gate.format.name, shape.up.format.name, warps),
+        *(*_bias_constants(shape), shape.gate.format.name, shape.up.format.name, warps),
         num_warps=warps,
     )
     warps = strip_warps(shape.down)
     _project_picks[triton.cdiv(hidden, STRIP_ROWS), tokens * top_k](
         codebooks_on(x.device),
         *(ids, addresses, inner, weights, out, hidden, width, shape.offsets[2]),
-        *(shape.down.format.name, warps),
+        *(_bias_constants(shape)[0], shape.down.format.name, warps),
         num_warps=warps,
     )
     return out
@@ -159,6 +197,9 @@ def _activate_tiles(
     INNER: tl.constexpr,
     TOP_K: tl.constexpr,
     UP_OFFSET: tl.constexpr,
+    BIASES: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     GATE_FORMAT: tl.constexpr,
     UP_FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
@@ -167,11 +208,12 @@ def _activate_tiles(
     address, places, real = _read_tile(tiles, first_tile, TOKENS)
     tokens, first = tl.load(order + places) // TOP_K, tl.program_id(0) * ROWS
     strips = strip_at(address, codebooks, first // 16, HIDDEN, GATE_FORMAT)
-    gate = silu(tile_product(strips, INNER - first, x, tokens, HIDDEN, GATE_FORMAT, ROWS))
+    gate = tile_product(strips, INNER - first, x, tokens, HIDDEN, GATE_FORMAT, ROWS)
     strips = strip_at(address + UP_OFFSET, codebooks, first // 16, HIDDEN, UP_FORMAT)
     up = tile_product(strips, INNER - first, x, tokens, HIDDEN, UP_FORMAT, ROWS)
     row = first + tl.arange(0, ROWS)[:, None]
-    tl.store(inner + places[None, :] * INNER + row, gate * up, real[None, :] & (row < INNER))
+    activations = _activate(gate, up, address, row, INNER, BIASES, ALPHA, LIMIT)
+    tl.store(inner + places[None, :] * INNER + row, activations, real[None, :] & (row < INNER))
 
 
 @triton.jit(do_not_specialize=["first_tile"])
@@ -187,6 +229,7 @@ def _project_tiles(
     INNER: tl.constexpr,
     TOP_K: tl.constexpr,
     DOWN_OFFSET: tl.constexpr,
+    BIASES: tl.constexpr,
     FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -196,6 +239,8 @@ def _project_tiles(
     strips = strip_at(address + DOWN_OFFSET, codebooks, first // 16, INNER, FORMAT)
     sums = tile_product(strips, HIDDEN - first, inner, places, INNER, FORMAT, ROWS)
     picks, row = tl.load(order + places)[None, :], first + tl.arange(0, ROWS)[:, None]
+    if BIASES:
+        sums += _biases(address + BIASES, row, 2 * INNER, HIDDEN)
     # Keeping each pick's term apart would take top_k times the memory of the output.
     tl.atomic_add(
         out + picks // TOP_K * HIDDEN + row,
@@ -248,13 +293,15 @@ class SortedPicks:
         _activate_tiles[triton.cdiv(width, TILE_ROWS), end - first](
             codebooks_on(self.out.device),
             *(self._tiles, first, self._order, self._x, self._inner, hidden, width, self._top_k),
-            *(shape.offsets[1], shape.gate.format.name, shape.up.format.name, TILE_ROWS),
+            *(shape.offsets[1], *_bias_constants(shape)),
+            *(shape.gate.format.name, shape.up.format.name, TILE_ROWS),
             **self._options,
         )
         _project_tiles[triton.cdiv(hidden, TILE_ROWS), end - first](
             codebooks_on(self.out.device),
             *(self._tiles, first, self._order, self._inner, self._weights, self.out),
-            *(hidden, width, self._top_k, shape.offsets[2], shape.down.format.name, TILE_ROWS),
+            *(hidden, width, self._top_k, shape.offsets[2], _bias_constants(shape)[0]),
+            *(shape.down.format.name, TILE_ROWS),
             **self._options,
         )
 

@@ -1,6 +1,7 @@
 """Experts that live in RAM, computed by whichever of the CPU and GPU gets to them sooner."""
 
 import logging
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ class HybridExperts:
         self.most_pick_tokens = max(16, min(sizes.decode_tokens, MOST_RECORDED_TOKENS))
         # Whether the kernels being launched hand over by polling, as those in a graph must.
         self.polled = False
+        self._logged = [0, 0, 0]
         self.handoff: Handoff | None = None
         self.streamer: Streamer | None = None
 
@@ -81,15 +83,24 @@ class HybridExperts:
             return
         self.handoff.set_open(False)
         if log.isEnabledFor(logging.DEBUG):
+            before, self._logged = self._logged, self.tally()
             log.debug(
                 "Experts that decode needed: %d in VRAM, %d fetched, %d on the CPU",
-                *self.cache.tally[:3].tolist(),
+                *np.subtract(self._logged, before),
             )
-            self.cache.tally.zero_()
+
+    def tally(self) -> list[int]:
+        return self.cache.tally[:3].tolist() if self.handoff else [0, 0, 0]
 
     def run(
-        self, layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+        self,
+        layer: int,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        meanwhile: Callable[[], object] | None = None,
     ) -> torch.Tensor:
+        """`meanwhile` is called if the GPU would otherwise only wait for the CPU."""
         experts = self.layers[layer]
         with torch.cuda.device(self._device if x.is_cuda else -1):
             if self.handoff is None:
@@ -98,7 +109,7 @@ class HybridExperts:
                     experts.shape, addresses, x, ids, weights, self.most_pick_tokens
                 )
             if len(x) <= self.most_pick_tokens:
-                return self._run_picks(self.handoff, layer, x, ids, weights)
+                return self._run_picks(self.handoff, layer, x, ids, weights, meanwhile)
             if self.streamer:
                 return self.streamer.run(layer, x, ids, weights)
             share = self._cpu_share.start(experts, np.arange(experts.count), x, ids, weights)
@@ -111,6 +122,7 @@ class HybridExperts:
         x: torch.Tensor,
         ids: torch.Tensor,
         weights: torch.Tensor,
+        meanwhile: Callable[[], object] | None,
     ) -> torch.Tensor:
         if self.streamer:
             self.streamer.give_back()
@@ -121,6 +133,8 @@ class HybridExperts:
             submitted.record()
         self.cache.fetch(shape.bytes)
         terms = run_picks(shape, handoff.addresses, x, ids, weights)
+        if meanwhile:
+            meanwhile()
         if self.polled:
             handoff.wait()
         else:

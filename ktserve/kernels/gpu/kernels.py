@@ -6,16 +6,17 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from ktserve.errors import StartupError
+from ktserve.errors import StartupError, one_line
 from ktserve.kernels.cpu.kernels import CpuKernels
 from ktserve.kernels.cpu.memory import huge_pages
-from ktserve.kernels.gpu import attention, linear, rowwise
+from ktserve.kernels.gpu import attention, delta, latent, linear, rowwise
 from ktserve.kernels.gpu.experts import run_resident
+from ktserve.kernels.gpu.flashinfer_attention import FlashInferAttention
 from ktserve.kernels.gpu.hybrid import HybridExperts
 from ktserve.kernels.gpu.pinning import pin
 from ktserve.kernels.matrices import Arena, ExpertSet, ExpertShape, Matrix, MatrixShape
 from ktserve.kernels.staging import GpuSizes
-from ktserve.logs import Progress
+from ktserve.logs import Progress, log
 from ktserve.weights.tensors import StoredExpert, StoredTensor
 
 Arguments = ParamSpec("Arguments")
@@ -35,17 +36,33 @@ class GpuKernels:
         self._matrices: dict[StoredTensor, Matrix] = {}
         self._addresses: dict[ExpertSet, torch.Tensor] = {}
         self._graph_pool: Any = None
+        self._flashinfer: FlashInferAttention | None = None
         self.hybrid = HybridExperts(device, cpu, sizes)
 
         self.embed = self._here(linear.embed)
         self.linear = self._here(linear.linear)
         self.add_and_norm = self._here(rowwise.add_and_norm)
         self.swiglu = self._here(rowwise.swiglu)
+        self.normalise = self._here(rowwise.normalise)
+        self.add_gated = self._here(rowwise.add_gated)
         self.route = self._here(rowwise.route)
         self.fill_awaited_tokens = self._here(rowwise.fill_awaited_tokens)
         self.attention = self._here(attention.attention)
+        self.latent_attention = self._here(latent.latent_attention)
+        self.delta_net = self._here(delta.delta_net)
         self.finish_loading: Callable[[Progress], None] = self._here(self.hybrid.finish_loading)
         self.begin_step = self._here(self.hybrid.begin_step)
+
+    def use_flashinfer(self) -> None:
+        try:
+            self._flashinfer = FlashInferAttention(self.device)
+        except (ImportError, RuntimeError) as error:
+            log.warning(
+                "FlashInfer is not usable (%s): using Triton; install ktserve[flashinfer]",
+                one_line(error),
+            )
+            return
+        self.attention = self._here(self._flashinfer)
 
     def _here(self, function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
         """Triton launches on the current card, whichever holds the tensors."""
@@ -111,8 +128,11 @@ class GpuKernels:
         finally:
             self.hybrid.polled = False
         self._graph_pool = graph.pool()
+        planned = self._flashinfer.planned if self._flashinfer else None
 
         def replay() -> torch.Tensor:
+            if self._flashinfer and planned:
+                self._here(self._flashinfer.plan)(*planned)
             graph.replay()
             return out
 

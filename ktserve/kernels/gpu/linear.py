@@ -122,6 +122,49 @@ def _linear_by_tiles(
 
 
 @triton.jit
+def _heads_by_strips(
+    matrix: tl.tensor,
+    codebooks: tl.tensor,
+    x: tl.tensor,
+    out: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    HEAD_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    token, strip = tl.program_id(0), tl.program_id(1)
+    x += token * TOKEN_STRIDE + strip * 16 // HEAD_ROWS * HEAD_STRIDE
+    out += token * ROWS
+    _write_strip(matrix, codebooks, strip, x, None, out, 0, ROWS, COLUMNS, FORMAT, WARPS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _heads_by_tiles(
+    matrix: tl.tensor,
+    codebooks: tl.tensor,
+    x: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    HEAD_ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    first, head = tl.program_id(0) * ROWS, tl.program_id(2)
+    token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    vectors = tl.minimum(token, tokens - 1) * tl.num_programs(2) + head
+    strips = strip_at(matrix, codebooks, (head * HEAD_ROWS + first) // 16, COLUMNS, FORMAT)
+    sums = tile_product(strips, HEAD_ROWS - first, x, vectors, COLUMNS, FORMAT, ROWS)
+    row = first + tl.arange(0, ROWS)[:, None]
+    targets = out + vectors.to(tl.int64)[None, :] * HEAD_ROWS + row
+    tl.store(targets, sums, (row < HEAD_ROWS) & (token[None, :] < tokens))
+
+
+@triton.jit
 def _embed(
     table: tl.tensor,
     codebooks: tl.tensor,
@@ -171,6 +214,25 @@ def linear(matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tenso
         )
         first += shape.rows
     return out
+
+
+def linear_by_heads(matrix: Matrix, x: torch.Tensor, out: torch.Tensor) -> None:
+    """`matrix` is one matrix of whole strips for each head. Both tensors are [tokens, heads, n]."""
+    (tokens, heads, rows), shape, codebooks = out.shape, matrix.shape, codebooks_on(x.device)
+    if tokens <= _MOST_STRIP_TOKENS:
+        warps = strip_warps(shape)
+        _heads_by_strips[tokens, shape.rows // STRIP_ROWS](
+            *(matrix.data, codebooks, x, out, *x.stride()[:2], rows),
+            *(shape.rows, shape.columns, shape.format.name, warps),
+            num_warps=warps,
+        )
+        return
+    options = tile_options(tokens, operand_dtype(shape))
+    _heads_by_tiles[triton.cdiv(rows, TILE_ROWS), triton.cdiv(tokens, options["TOKENS"]), heads](
+        *(matrix.data, codebooks, x.to(operand_dtype(shape)).contiguous(), out, tokens),
+        *(rows, shape.columns, shape.format.name, TILE_ROWS),
+        **options,
+    )
 
 
 def embed(table: Matrix, ids: torch.Tensor, scale: float) -> torch.Tensor:

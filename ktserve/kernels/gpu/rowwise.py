@@ -4,12 +4,19 @@ import torch
 import triton
 import triton.language as tl
 
-from ktserve.kernels.interface import Norm
+from ktserve.kernels.interface import Norm, Routing
+
+_EXCLUDED = tl.constexpr(-(2**31))
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(tl.minimum(-x, 87.0)))
 
 
 @triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(tl.minimum(-x, 87.0)))
+    return x * sigmoid(x)
 
 
 @triton.jit
@@ -45,28 +52,104 @@ def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.c
 
 
 @triton.jit
+def _normalise(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.load(x + token * STRIDE + column, column < WIDTH, other=0.0)
+    row *= tl.rsqrt(tl.sum(row * row) / WIDTH + epsilon) * tl.load(weight + column, column < WIDTH)
+    tl.store(out + token * OUT_STRIDE + column, row, column < WIDTH)
+
+
+@triton.jit
+def _add_gated(
+    total: tl.tensor, x: tl.tensor, gates: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = token * WIDTH + column, column < WIDTH
+    row = tl.load(x + at, inside)
+    if gates is not None:
+        row *= sigmoid(tl.load(gates + token))
+    tl.store(total + at, tl.load(total + at, inside) + row, inside)
+
+
+@triton.jit
+def _ordered_bits(x: tl.tensor) -> tl.tensor:
+    """Integers in the order of the floats, all above _EXCLUDED. They give valid ids among NaNs."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _ranks(keys: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """The place of each of the COUNT greatest, and -1 for the others."""
+    index, rank = tl.arange(0, keys.shape[0]), tl.full(keys.shape, -1, tl.int32)
+    for place in tl.static_range(COUNT):
+        best = index == tl.min(tl.where(keys == tl.max(keys), index, keys.shape[0]))
+        rank = tl.where(best, place, rank)
+        keys = tl.where(best, _EXCLUDED, keys)
+    return rank
+
+
+@triton.jit
+def _in_best_groups(
+    choices: tl.tensor,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    BY_TWO: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    expert, group = tl.arange(0, choices.shape[0])[None, :], tl.arange(0, BLOCK)
+    members = expert // SIZE == group[:, None]
+    table = tl.where(members, choices[None, :], -float("inf"))
+    best, where = tl.max(table, axis=1, return_indices=True)
+    if BY_TWO:
+        best += tl.max(tl.where(expert == where[:, None], -float("inf"), table), axis=1)
+    kept = _ranks(tl.where(group < GROUPS, _ordered_bits(best), _EXCLUDED), KEPT) >= 0
+    return tl.max((members & kept[:, None]).to(tl.int32), axis=0) > 0
+
+
+@triton.jit
 def _route(
     logits: tl.tensor,
+    bias: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALISE: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    BY_TWO: tl.constexpr,
     BLOCK: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
 ) -> None:
     token, expert = tl.program_id(0), tl.arange(0, BLOCK)
-    values = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, other=-float("inf"))
-    scores = tl.exp(values - tl.max(values))
-    # Non-negative floats order as their bits do, and integers still give valid ids among NaNs.
-    keys = tl.where(expert < EXPERTS, scores.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
-    rank = tl.full((BLOCK,), -1, tl.int32)
-    for place in tl.static_range(TOP_K):
-        best = expert == tl.min(tl.where(keys == tl.max(keys), expert, BLOCK))
-        rank = tl.where(best, place, rank)
-        keys = tl.where(best, -1, keys)
-    total = tl.sum(tl.where(rank >= 0, scores, 0.0) if RENORMALISE else scores)
+    allowed = expert < EXPERTS
+    values = tl.load(logits + token * EXPERTS + expert, allowed, other=-float("inf"))
+    scores = sigmoid(values) if SIGMOID else tl.exp(values - tl.max(values))
+    choices = scores
+    if bias is not None:
+        choices += tl.load(bias + expert, allowed, other=0.0)
+    if KEPT < GROUPS:
+        allowed &= _in_best_groups(choices, EXPERTS // GROUPS, GROUPS, KEPT, BY_TWO, GROUP_BLOCK)
+    rank = _ranks(tl.where(allowed, _ordered_bits(choices), _EXCLUDED), TOP_K)
+    if RENORMALISE:
+        scores /= tl.sum(tl.where(rank >= 0, scores, 0.0)) + 1e-20
+    elif not SIGMOID:
+        scores /= tl.sum(scores)
     tl.store(ids + token * TOP_K + rank, expert, rank >= 0)
-    tl.store(weights + token * TOP_K + rank, scores / total, rank >= 0)
+    tl.store(weights + token * TOP_K + rank, scores * SCALE, rank >= 0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -103,14 +186,29 @@ def swiglu(gate_up: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def route(logits: torch.Tensor, top_k: int, renormalise: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    tokens, experts = logits.shape
-    ids, weights = (
-        logits.new_empty(tokens, top_k, dtype=torch.int64),
-        logits.new_empty(tokens, top_k),
+def normalise(x: torch.Tensor, norm: Norm, out: torch.Tensor) -> torch.Tensor:
+    tokens, width = x.shape
+    _normalise[(tokens,)](
+        *(x, norm.weight, out, float(norm.epsilon)),
+        *(x.stride(0), out.stride(0), width, triton.next_power_of_2(width)),
     )
-    block = triton.next_power_of_2(experts)
-    _route[(tokens,)](logits, ids, weights, experts, top_k, bool(renormalise), block, num_warps=1)
+    return out
+
+
+def add_gated(total: torch.Tensor, x: torch.Tensor, gates: torch.Tensor | None) -> torch.Tensor:
+    tokens, width = total.shape
+    _add_gated[tokens, triton.cdiv(width, 1024)](total, x, gates, width, 1024)
+    return total
+
+
+def route(
+    logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens, experts = logits.shape
+    weights = logits.new_empty(tokens, routing.top_k)
+    ids = torch.empty_like(weights, dtype=torch.int64)
+    blocks = map(triton.next_power_of_2, (experts, routing.groups))
+    _route[(tokens,)](logits, bias, ids, weights, experts, *routing, *blocks, num_warps=1)
     return ids, weights
 
 

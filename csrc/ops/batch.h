@@ -1,0 +1,26 @@
+// The tokens of one step, packed sequence after sequence. ktserve/kernels/batch.py describes it.
+#pragma once
+
+#include <cstdint>
+
+namespace kt {
+
+struct StateSlots {
+  int32_t read;
+  int32_t write;
+  int32_t snapshot;
+  int32_t snapshot_after;
+};
+
+struct PackedBatch {
+  int tokens;
+  int sequences;
+  const int32_t* positions;
+  const int32_t* slots;
+  const int32_t* token_starts;
+  const int32_t* page_starts;
+  const int32_t* pages;
+  const StateSlots* states;
+};
+
+}  // namespace kt

@@ -1,0 +1,98 @@
+#include "ops/delta.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/buffer.h"
+
+namespace kt {
+namespace {
+
+void to_unit_length(float* x, int width, float scale) {
+  float squares = 1e-6f;
+  for (int i = 0; i < width; ++i) squares += x[i] * x[i];
+  scale /= std::sqrt(squares);
+  for (int i = 0; i < width; ++i) x[i] *= scale;
+}
+
+// Fills the rows of `mixed` that are sequence s's, and moves its history on.
+void convolve(Context& context, const DeltaLayer& layer, const PackedBatch& batch, int s,
+              const float* qkvz, Rows mixed) {
+  const int channels = layer.channels(), past = layer.taps - 1;
+  const int first = batch.token_starts[s], count = batch.token_starts[s + 1] - first;
+  const size_t stride = channels + layer.value_heads * layer.value_dim, size = past * channels;
+  const StateSlots slots = batch.states[s];
+  thread_local Buffer<float> buffer;
+  float* before = buffer.reserve(size);
+  if (slots.read < 0) {
+    std::fill_n(before, size, 0.0f);
+  } else {
+    std::copy_n(layer.histories + slots.read * size, size, before);
+  }
+  const auto input = [&](int t) -> const float* {
+    return t < 0 ? before + (t + past) * channels : qkvz + (first + t) * stride;
+  };
+  for_each_row(context, count, channels, [&](int t) {
+    thread_local std::vector<const float*> rows;
+    rows.clear();
+    for (int at = t - past; at <= t; ++at) rows.push_back(input(at));
+    float* row = mixed[first + t];
+    context.kernels.convolve(rows.data(), layer.filter, layer.taps, channels, row);
+    for (int head = 0; head < 2 * layer.key_heads; ++head) {
+      const float scale = head < layer.key_heads ? 1 / std::sqrt(float(layer.key_dim)) : 1;
+      to_unit_length(row + head * layer.key_dim, layer.key_dim, scale);
+    }
+  });
+  const auto keep = [&](int slot, int after) {
+    for (int i = 0; i < past; ++i) {
+      std::copy_n(input(after - past + i), channels, layer.histories + slot * size + i * channels);
+    }
+  };
+  if (slots.snapshot >= 0) keep(slots.snapshot, slots.snapshot_after);
+  keep(slots.write, count);
+}
+
+float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+
+}  // namespace
+
+void delta_net(Context& context, const DeltaLayer& layer, const PackedBatch& batch,
+               const float* qkvz, const float* ba, float* out) {
+  PhaseTimer timer(context);
+  const size_t channels = layer.channels(), heads = layer.value_heads, dim = layer.value_dim;
+  thread_local Buffer<float> buffer;
+  const Rows mixed{buffer.reserve(batch.tokens * channels), channels};
+  for (int s = 0; s < batch.sequences; ++s) convolve(context, layer, batch, s, qkvz, mixed);
+
+  const size_t size = layer.key_dim * dim, keys = layer.key_heads * layer.key_dim;
+  context.pool.run(batch.sequences * int(heads), [&](int task) {
+    const size_t s = task / heads, head = task % heads;
+    const size_t key_head =
+        layer.tiled_heads ? head % layer.key_heads : head / (heads / layer.key_heads);
+    const StateSlots slots = batch.states[s];
+    const auto state_in = [&](int slot) { return layer.states + (slot * heads + head) * size; };
+    float* state = state_in(slots.write);
+    if (slots.read < 0) {
+      std::fill_n(state, size, 0.0f);
+    } else if (slots.read != slots.write) {
+      std::copy_n(state_in(slots.read), size, state);
+    }
+    for (int t = batch.token_starts[s]; t < batch.token_starts[s + 1]; ++t) {
+      const float b = ba[2 * t * heads + head], a = ba[(2 * t + 1) * heads + head];
+      const float decay = std::exp(layer.rates[head] * softplus(a + layer.rate_biases[head]));
+      const float* query = mixed[t] + key_head * layer.key_dim;
+      float* row = out + (t * heads + head) * dim;
+      context.kernels.delta_step({state, query, query + keys, mixed[t] + 2 * keys + head * dim,
+                                  decay, 1 / (1 + std::exp(-b)), layer.key_dim, int(dim), row});
+      context.kernels.rms_norm(row, layer.norm.weight, layer.norm.epsilon, 1, int(dim), row);
+      const float* gate = qkvz + t * (channels + heads * dim) + channels + head * dim;
+      context.kernels.swiglu(gate, row, 0, 1, int(dim), row, 0);
+      if (slots.snapshot >= 0 && t + 1 - batch.token_starts[s] == slots.snapshot_after) {
+        std::copy_n(state, size, state_in(slots.snapshot));
+      }
+    }
+  });
+  timer.finished(kAttention);
+}
+
+}  // namespace kt

@@ -1,0 +1,95 @@
+"""The one endpoint of a fleet. Ray Serve picks the replica, from a name for the conversation."""
+
+import asyncio
+import hashlib
+import json
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from ktserve.api.access import Guard
+from ktserve.api.bodies import TooLargeError, read_bytes
+from ktserve.api.exchange import while_connected
+from ktserve.api.refusals import refusal
+from ktserve.errors import EngineError, one_line
+from ktserve.logs import log
+from ktserve.settings import Settings
+
+_FORWARDED = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")
+_ATTEMPTS = 8
+# A replica answers this at once, so waiting longer means that there is none.
+_PROBE_SECONDS = 5
+_OPENING_LENGTH = 256
+
+
+def conversation_name(body: bytes) -> str:
+    """From what every turn repeats: the messages up to the user's first, or a prompt's opening."""
+    try:
+        fields = json.loads(body)
+        turns = fields.get("messages") or fields.get("input") or fields["prompt"]
+        if isinstance(turns[0], dict):
+            roles = [turn.get("role") for turn in turns]
+            turns = [_text(turn.get("content")) for turn in turns[: roles.index("user") + 1]]
+        return hashlib.sha256(json.dumps(turns[:_OPENING_LENGTH]).encode()).hexdigest()
+    # The replica will say what is wrong with it.
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return "none"
+
+
+def _text(content: Any) -> Any:
+    """Clients move cache markers from part to part as a conversation grows."""
+    return (
+        "".join(part.get("text", "") for part in content) if isinstance(content, list) else content
+    )
+
+
+class Gateway:
+    def __init__(self, replicas: DeploymentHandle, settings: Settings) -> None:
+        self._replicas = replicas
+        self._guarded = Guard(self._forward, settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A preflight carries no key, and the replica's own CORS rules answer it.
+        await (self._forward if scope["method"] == "OPTIONS" else self._guarded)(
+            scope, receive, send
+        )
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            body = bytes(await read_bytes(Request(scope, receive)))
+            await while_connected(receive, self._relay(scope, body, send))
+        except (TooLargeError, EngineError) as error:
+            status = 413 if isinstance(error, TooLargeError) else 503
+            await refusal(scope["path"], error, status)(scope, receive, send)
+        except ClientDisconnect:
+            return
+
+    async def _relay(self, scope: Scope, body: bytes, send: Send) -> None:
+        """Until its first byte is sent, a request moves on from a replica that is down."""
+        name = await asyncio.to_thread(conversation_name, body)
+        forwarded, has_begun = {key: scope[key] for key in _FORWARDED}, False
+        for attempt in range(_ATTEMPTS):
+            handle = self._replicas.options(stream=True, session_id=f"{name} {attempt}")
+            response: Any = handle.answer.remote(forwarded, body)
+            try:
+                async with asyncio.timeout(_PROBE_SECONDS if scope["method"] == "GET" else None):
+                    async for messages in response:
+                        if not has_begun and messages and messages[0]["status"] == 503:
+                            break
+                        for message in messages:
+                            has_begun = True
+                            await send(message)
+            except (RayError, RayServeException) as error:
+                log.warning("A replica failed: %s", one_line(error))
+            except TimeoutError:
+                break
+            finally:
+                response.cancel()
+            if has_begun:
+                return
+        if not has_begun:
+            raise EngineError("no replica is ready")

@@ -1,0 +1,142 @@
+"""`ktserve chat`."""
+
+import contextlib
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from rich.console import Console, Group
+from rich.live import Live
+from rich.markdown import Markdown
+from rich.panel import Panel
+from rich.text import Text
+
+from ktserve.cli.flags import Arguments
+from ktserve.cli.partners import Messages, Partner, Piece, local_partner, remote_partner
+from ktserve.errors import KtserveError, StartupError, one_line
+
+_GREETING = 'Type a message or a file\'s name. """ opens and closes several lines. /clear, /exit.'
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def run(arguments: Arguments) -> None:
+    options, console = arguments.options, Console(highlight=False, markup=False, emoji=False)
+    file = Path(options["history_file"]).expanduser() if "history_file" in options else None
+    opening = [{"role": "system", "content": options["system"]}] if "system" in options else []
+    history = _load(file) or list(opening)
+    partner = _partner(arguments)
+    limit = options.get("max_tokens", arguments.values.get("max_new_tokens"))
+    sampling = {"temperature": options.get("temperature"), "max_tokens": limit}
+    sampling |= {name: arguments.values.get(name) for name in ("top_p", "top_k")}
+    console.print(_GREETING, style="dim")
+    for message in _messages(console, options.get("prompt_file")):
+        if message == "/clear":
+            history = list(opening)
+            continue
+        asked = [*history, {"role": "user", "content": message}]
+        try:
+            pieces = partner(asked, {k: v for k, v in sampling.items() if v is not None})
+            with contextlib.closing(pieces):
+                answer = show(console, pieces, options.get("stream", True))
+        except (KtserveError, OSError) as error:
+            console.print(_plain(one_line(error)), style="red")
+            continue
+        history = [*asked, {"role": "assistant", "content": answer}]
+        if file and options.get("save_history", True):
+            _save(file, history)
+
+
+def _partner(arguments: Arguments) -> Partner:
+    values, url = arguments.values, arguments.options.get("url")
+    names_server = url or "host" in values or "port" in values
+    if not names_server and ("model_path" in values or "gguf_path" in values):
+        return local_partner(arguments.settings())
+    host = values.get("host", "127.0.0.1")
+    address = f"http://{f'[{host}]' if ':' in host else host}:{values.get('port', 10002)}"
+    return remote_partner(url or address, values.get("api_key", os.environ.get("KTSERVE_API_KEY")))
+
+
+def _messages(console: Console, prompt_file: str | None) -> Iterator[str]:
+    if sys.stdin.isatty():
+        # Importing it gives input() line editing and the arrow keys.
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401
+    with contextlib.suppress(EOFError):
+        while (line := input("\nChat: ").strip()) not in ("/exit", "/quit"):
+            if line.startswith('"""'):
+                lines = [line[3:]]
+                while not lines[-1].rstrip().endswith('"""'):
+                    lines.append(input())
+                yield "\n".join(lines).rstrip().removesuffix('"""').strip("\n")
+            elif path := line if os.path.isfile(line) else None if line else prompt_file:
+                try:
+                    yield Path(path).read_text("utf-8-sig")
+                except (OSError, UnicodeError) as error:
+                    console.print(f"cannot read {path}: {one_line(error)}", style="red")
+            elif line:
+                yield line
+
+
+def _plain(text: str) -> str:
+    """A model's text must not be able to command the terminal."""
+    return _CONTROLS.sub("", text)
+
+
+def show(console: Console, pieces: Iterator[Piece], streams: bool) -> str:
+    """Shows a reply as it arrives, and returns its text. Ctrl-C stops just the reply."""
+    text = reasoning = ""
+    tokens, started, times = 0, time.monotonic(), list[float]()
+
+    def view() -> Group:
+        thought = Panel(Text(_plain(reasoning).strip()), title="Thinking", style="dim")
+        # Markdown would drop what looks like HTML, and decode entities into control characters.
+        source = re.sub(
+            r"(```.*?(?:```|$)|`[^`\n]*`)|([<&])",
+            lambda m: m[1] or "\\" + m[2],
+            _plain(text),
+            flags=re.DOTALL,
+        )
+        return Group(*[thought] * bool(reasoning.strip()), Markdown(source, hyperlinks=False))
+
+    live = Live(console=console, get_renderable=view, transient=True, refresh_per_second=8)
+    with (
+        live if streams and console.is_terminal else contextlib.nullcontext(),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        for piece in pieces:
+            text, reasoning, tokens = text + piece.text, reasoning + piece.reasoning, piece.tokens
+            if piece.text or piece.reasoning:
+                times.append(time.monotonic())
+    console.print(view())
+    if times and tokens:
+        rate = f" at {(tokens - 1) / (times[-1] - times[0]):.1f} tokens/s" if times[1:] else ""
+        console.print(
+            f"{tokens} tokens{rate}, the first after {times[0] - started:.2f} s", style="dim"
+        )
+    return text
+
+
+def _load(file: Path | None) -> Messages:
+    if file is None or not file.exists():
+        return []
+    try:
+        history = msgspec.json.decode(file.read_bytes(), type=Messages)
+        return [{"role": turn["role"], "content": turn["content"]} for turn in history]
+    except (OSError, KeyError, msgspec.MsgspecError) as error:
+        raise StartupError(
+            f"{file} is not a JSON list of messages ({one_line(error)}); name another --history_file"
+        ) from error
+
+
+def _save(file: Path, history: Messages) -> None:
+    draft = file.with_name(f"{file.name}.draft")
+    try:
+        draft.touch(0o600)
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(history)))
+        draft.replace(file)
+    except OSError as error:
+        print(f"cannot save {file}: {error.strerror}", file=sys.stderr)

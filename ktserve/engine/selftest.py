@@ -1,0 +1,168 @@
+"""Checks each kernel that the loaded model uses against its formula, on the model's own weights.
+
+It is there to catch a compiler, driver or processor that computes something else, so its bounds
+are far above rounding and far below a wrong result.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from ktserve.errors import StartupError
+from ktserve.kernels import references
+from ktserve.kernels.batch import Batch
+from ktserve.kernels.matrices import ExpertShape
+from ktserve.logs import Progress
+from ktserve.operators import (
+    Experts,
+    GatedDeltaNet,
+    GroupedQueryAttention,
+    LatentAttention,
+    Linear,
+    RMSNorm,
+    Router,
+)
+from ktserve.planning.loader import LoadedModel
+from ktserve.weights.tensors import StoredTensor
+
+_BOUND = 0.1
+# For weights that were quantised while loading, and for a cache of 4 bits.
+_LOSSY_BOUND = 0.5
+# One token takes the kernels for decode, and this many take those for prompts.
+_PROMPT_TOKENS = 24
+
+Comparisons = Iterator[tuple[torch.Tensor, torch.Tensor]]
+
+
+@torch.inference_mode()
+def check_kernels(model: LoadedModel, progress: Progress) -> None:
+    chosen: dict[object, tuple[Any, Callable[[Any], Comparisons]]] = {}
+    for kind, (variant, check) in _CHECKS.items():
+        for module in model.plan.blueprint.operators(kind):
+            chosen.setdefault((kind, module.step_device, variant(module)), (module, check))
+    progress.begin("checking kernels", len(chosen))
+    for module, check in chosen.values():
+        is_lossy = any(tensor.original for tensor in module.matrices()) or (
+            model.runtime.kv_bits < 16 and getattr(module, "cached_widths", None)
+        )
+        for got, expected in check(module):
+            error = references.relative_error(got, expected)
+            if not expected.isfinite().all():
+                raise StartupError(
+                    f"{module.key} has weights that are not finite; download it again"
+                )
+            if not error < (_LOSSY_BOUND if is_lossy else _BOUND):
+                raise StartupError(
+                    f"the kernels for {module.key} on {module.step_device} are {error:.0%} off "
+                    "their reference; run `ktserve doctor`, and report this with its --json"
+                )
+        progress.advance()
+
+
+def _random(module: Any, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same values on the host and on the module's device."""
+    values = torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
+    return values, values.to(module.kernels.device, copy=True)
+
+
+def _floats(tensor: StoredTensor, rows: int | None = None) -> torch.Tensor:
+    stored = tensor.original or tensor
+    values = stored.row_slice(0, min(stored.rows, rows or stored.rows)).to_floats()
+    return torch.from_numpy(values)
+
+
+def _check_linear(module: Linear) -> Comparisons:
+    for stored, matrix in zip(module.matrices(), module.parts, strict=True):
+        weights = _floats(stored, 64)
+        for tokens in (1, _PROMPT_TOKENS):
+            x, on_device = _random(module, tokens, stored.columns)
+            # A single output can be near zero by chance, so a wider one is put beside it.
+            got = module.kernels.linear([matrix], None, on_device)[:, : len(weights)].cpu()
+            typical = weights.norm(dim=1).mean().expand(tokens, 1)
+            yield torch.cat([got, typical], 1), torch.cat([x @ weights.T, typical], 1)
+
+
+def _check_experts(module: Experts) -> Comparisons:
+    """The first expert is usually in VRAM, and the last in RAM."""
+    stored, top_k = module.stored_experts, module.config.num_experts_per_tok
+    used = [len(stored) - 1, 0][:top_k]
+    matrices = {expert: list(map(_floats, stored[expert])) for expert in used}
+    for tokens in (1, _PROMPT_TOKENS):
+        x, on_device = _random(module, tokens, stored[0].gate.columns)
+        ids = torch.tensor(used + [-1] * (top_k - len(used))).repeat(tokens, 1)
+        weights = torch.full(ids.shape, 0.5)
+        got = Experts.forward(module, on_device, *(t.to(on_device.device) for t in (ids, weights)))
+        yield (
+            got,
+            references.routed_experts(
+                matrices.__getitem__, x, ids, weights, lambda e: stored[e].biases
+            ),
+        )
+
+
+def _check_norm(module: RMSNorm) -> Comparisons:
+    x, on_device = _random(module, 2, len(module.norm.weight))
+    yield RMSNorm.forward(module, on_device), references.rms_norm(x, module.norm)
+
+
+def _check_router(module: Router) -> Comparisons:
+    logits, on_device = _random(module, 2, module.matrix.shape.rows)
+    ids, weights = module.kernels.route(on_device, module.routing, None)
+    got = torch.zeros_like(on_device).scatter_(1, ids, weights)
+    yield got, references.route(logits, module.routing, None)
+
+
+def _mix(module: Any, kernel: Any, reference: Any, *widths: int) -> Comparisons:
+    """A prompt and then one more token, in page 0 and slot 0, which no request holds yet."""
+    host, device = zip(*(_random(module, 8, width) for width in widths), strict=True)
+    expected = reference(*host)
+    for start, end in ((0, 7), (7, 8)):
+        ints = partial(torch.tensor, dtype=torch.int32, device=module.kernels.device)
+        span, count = ints(range(start, end)), end - start
+        batch = Batch(
+            *(count, 1, int(count == 1), count, span, span, span),
+            *(ints([0, count]), ints([0, 1]), ints([0]), ints([[0 if start else -1, 0, -1, 0]])),
+            logit_rows=None,
+        )
+        yield (
+            kernel(module.layer, batch, *(x[start:end].clone() for x in device)),
+            expected[start:end],
+        )
+
+
+def _check_attention(module: GroupedQueryAttention) -> Comparisons:
+    width = module.q_proj.out_features + 2 * module.k_proj.out_features
+    return _mix(
+        module, module.kernels.attention, partial(references.attention, module.layer), width
+    )
+
+
+def _check_latent_attention(module: LatentAttention) -> Comparisons:
+    layer = module.layer
+    reference = partial(references.latent_attention, layer, list(map(_floats, module.matrices())))
+    queries = layer.heads * (layer.key_up.shape.columns + layer.angles.shape[1])
+    return _mix(module, module.kernels.latent_attention, reference, queries, layer.keys.width)
+
+
+def _check_delta_net(module: GatedDeltaNet) -> Comparisons:
+    widths = (module.conv_dim + module.value_dim, 2 * module.num_v_heads)
+    reference = partial(references.delta_net, module.layer)
+    return _mix(module, module.kernels.delta_net, reference, *widths)
+
+
+def _formats(module: Any) -> object:
+    return tuple(tensor.format_name for tensor in module.matrices())
+
+
+# For each operator: what makes one need other kernels than the last, and its check.
+_CHECKS: dict[type, tuple[Callable[[Any], object], Callable[[Any], Comparisons]]] = {
+    Linear: (_formats, _check_linear),
+    Experts: (lambda module: ExpertShape.of(module.stored_experts[0]), _check_experts),
+    RMSNorm: (lambda _: None, _check_norm),
+    Router: (lambda _: None, _check_router),
+    GroupedQueryAttention: (lambda module: module.layer.window, _check_attention),
+    LatentAttention: (_formats, _check_latent_attention),
+    GatedDeltaNet: (lambda _: None, _check_delta_net),
+}

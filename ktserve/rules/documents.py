@@ -1,0 +1,24 @@
+"""Reads YAML files as people save them, with errors that name the file and line."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ktserve.errors import StartupError, one_line
+
+
+def read_document(file: Path, flag: str) -> tuple[Any, yaml.Node | None]:
+    """The file's value, and its syntax tree for line numbers. `flag` is what named the file."""
+    try:
+        # Given bytes, the parser detects UTF-16 and a byte-order mark by itself.
+        source = file.read_bytes()
+        return yaml.safe_load(source), yaml.compose(source, yaml.SafeLoader)
+    except OSError as error:
+        raise StartupError(f"cannot read {file}: {error.strerror}; check {flag}") from error
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StartupError(f"{file}{line}: not valid YAML: {error.problem}") from error
+    # Tagged values such as `!!int x` fail in whatever way their constructor does.
+    except Exception as error:
+        raise StartupError(f"{file}: not valid YAML: {one_line(error)}") from error

@@ -1,0 +1,120 @@
+"""Every family against transformers, through prefill and decode. Run on both supported releases."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from ktserve.kernels.cpu.extension import native
+from tests import llama_cpp, models
+from tests.devices import HAS_GPU
+from tests.models import FAMILIES, random_tokens
+from tests.watching import Watched, errors_against_transformers
+
+pytestmark = pytest.mark.xdist_group("families")
+needs_llama_cpp = pytest.mark.skipif(not llama_cpp.SOURCE.is_dir(), reason="see tests/llama_cpp.py")
+# Keys and values are halves, and a GPU's tile products keep 10 bits.
+TOLERANCE = 5e-3
+# The interpreter is slow. Between them these use every GPU kernel and every option of one.
+ON_GPU = FAMILIES if HAS_GPU else ["granite", "minimax", "gpt-oss", "deepseek-v3", "qwen3.5"]
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    made = {}
+
+    def write(family):
+        if family not in made:
+            made[family] = models.write_tiny_safetensors(tmp_path_factory.mktemp(family), family)
+        return made[family]
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def converted(written):
+    folders = [str(written(family).folder) for family in FAMILIES]
+    command = [sys.executable, "-m", "tests.llama_cpp", "convert", *folders]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return written
+
+
+def assert_matches(monkeypatch, model, device="cpu", **flags):
+    prompt = random_tokens(0, 23 if HAS_GPU or device != "gpu" else 18)
+    engine = Watched(monkeypatch, model, device, **{"gpu_experts": 1} | flags)
+    assert max(errors_against_transformers(model, prompt, *engine.run(prompt, 3))) < TOLERANCE
+    return engine
+
+
+@pytest.mark.parametrize("level", native.usable_levels())
+@pytest.mark.parametrize("family", FAMILIES)
+def test_from_safetensors(monkeypatch, written, family, level):
+    assert_matches(monkeypatch, written(family), level)
+
+
+@pytest.mark.parametrize("family", ON_GPU)
+def test_on_the_gpu(monkeypatch, written, family, caplog):
+    assert_matches(monkeypatch, written(family), "gpu")
+    assert "eagerly" not in caplog.text
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("alone", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_from_llama_cpps_gguf(monkeypatch, tmp_path, converted, family, alone):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    model = converted(family)
+    flags = {"model_path": None} if alone else {}
+    assert_matches(monkeypatch, model, gguf_path=model.folder / "gguf", **flags)
+
+
+@pytest.mark.parametrize("device", ["cpu", *["gpu"] * HAS_GPU])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_batches_chunks_and_prefix_hits(monkeypatch, written, family, device):
+    model = written(family)
+    crowded = Watched(monkeypatch, model, device, chunk_size=27, gpu_experts=1).llm
+    alone = Watched(monkeypatch, model, device, chunk_size=128, prefix_caching=False).llm
+    prompts = [random_tokens(10 + n, 45 + 7 * n) for n in range(3)]
+    options = {"max_tokens": 14, "ignore_eos": True, "logprobs": 0, "temperature": 0}
+    for least_cached in (0, 48):
+        for prompt, done in zip(prompts, crowded.generate(prompts, **options), strict=True):
+            tokens = prompt + done.tokens
+            expected = model.logprobs(tokens)[range(len(prompt) - 1, len(tokens) - 1), done.tokens]
+            errors = torch.tensor([each.chosen for each in done.logprobs]) - expected
+            # Rounding can tip a near tie in the router, which changes that token's logits far more.
+            assert errors.abs().median() < TOLERANCE
+            assert done.cached_tokens >= least_cached
+            if device == "cpu":
+                assert done.logprobs == alone.generate([prompt], **options)[0].logprobs
+            prompt += [*done.tokens, 5, 6]
+
+
+@pytest.mark.parametrize("family", ["minimax", "gpt-oss", "deepseek-v3", "qwen3-next"])
+def test_transformers_own_modules_still_run(monkeypatch, written, tmp_path, family):
+    (tmp_path / "rules.yaml").write_text("- {match: {name: ''}, replace: {class: default}}")
+    assert_matches(monkeypatch, written(family), optimize_config_path=tmp_path / "rules.yaml")
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen2"])
+def test_sliding_windows(monkeypatch, tmp_path, family):
+    only_first = {"use_sliding_window": True, "max_window_layers": 1} if family == "qwen2" else {}
+    model = models.write_tiny_safetensors(tmp_path, family, sliding_window=7, **only_first)
+    assert_matches(monkeypatch, model)
+
+
+def test_minimax_rotates_part_of_a_head_given_only_rotary_dim(monkeypatch, tmp_path):
+    model = models.write_tiny_safetensors(tmp_path, "minimax")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
+    config.pop("partial_rotary_factor", None)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rotary_dim": 16}))
+    assert_matches(monkeypatch, model)
+
+
+def test_sparse_attention_caps_the_context(monkeypatch, written, caplog):
+    engine = assert_matches(monkeypatch, written("deepseek-v32"))
+    assert engine.llm._engine.limits.context_tokens == 256
+    assert "exact up to 256 tokens" in caplog.text

@@ -1,0 +1,49 @@
+"""A few quantised layers at each family's real widths: the GPU with graphs against the CPU."""
+
+import pytest
+
+from benchmarks.families import write_model
+from ktserve.kernels.references import relative_error
+from tests.devices import HAS_GPU
+from tests.models import TinyModel, random_tokens
+from tests.real_data import DATA, needs_real_data
+from tests.watching import Watched
+
+FEWER = {"vocab_size": 2048, "first_k_dense_replace": 1} | dict.fromkeys(
+    ["num_experts", "n_routed_experts"], 32
+)
+
+
+@needs_real_data
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("name", "quantisation", "changes"),
+    [
+        ("DeepSeek-V2-Lite", "Q4_K_M", {}),
+        ("DeepSeek-V3", "Q4_K_M", {}),
+        ("DeepSeek-V3.2", "Q4_K_M", {}),
+        ("GLM-4.5", "Q4_K_M", {}),
+        ("Kimi-K2.5", "Q4_K_M", {}),
+        ("MiniMax-M2", "FP8", {"num_local_experts": 16}),
+        ("Mixtral-8x7B-v0.1", "Q4_K_M", {}),
+        ("Qwen1.5-MoE-A2.7B", "Q4_K_M", {}),
+        ("Qwen3-30B-A3B", "IQ2_XXS", {}),
+        ("Qwen3-Next-80B-A3B", "Q4_K_M", {"num_hidden_layers": 4}),
+        ("Qwen3.5-35B-A3B", "FP8", {"num_hidden_layers": 4}),
+        ("gpt-oss-20b", "MXFP4", {}),
+    ],
+)
+def test_gpu_against_cpu(monkeypatch, tmp_path, caplog, name, quantisation, changes):
+    changes = FEWER | {"num_hidden_layers": 2} | changes
+    write_model(DATA / f"configs/{name}.json", tmp_path, quantisation, 0.5, **changes)
+    model = TinyModel(tmp_path, {"gguf_path": tmp_path}, None)
+    prompt, flags = random_tokens(0, 150), {"max_batch_size": 2, "chunk_size": 90}
+    with monkeypatch.context() as patch:
+        done, logits = Watched(patch, model, "gpu", gpu_experts=2, **flags).run(prompt, 9)
+    assert "eagerly" not in caplog.text
+    cpu = Watched(monkeypatch, model, "cpu", **flags)
+    expected = [cpu.run(prompt + done.tokens[:count], 1)[1][0] for count in range(9)]
+    errors = sorted(map(relative_error, logits, expected))
+    print(name, *(f"{error:.3f}" for error in errors))
+    # The CPU rounds inputs to bytes. That can tip a near tie in a router, and so a token's logits.
+    assert errors[4] < 0.05

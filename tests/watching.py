@@ -1,0 +1,42 @@
+"""An engine whose logits can be compared with transformers'."""
+
+import torch
+
+from ktserve import LLM
+from ktserve.engine import runner
+from ktserve.kernels.references import relative_error
+from tests.devices import HAS_GPU, use_device
+
+# Few recordings and no long warm-up: the interpreter is slow.
+SMALL = {"cache_lens": 512, "chunk_size": 64, "cpu_infer": 2}
+
+
+class Watched:
+    """An engine that keeps the logits of every draw, by the request's seed."""
+
+    def __init__(self, monkeypatch, model, device, **flags):
+        use_device(monkeypatch, device)
+        if device == "gpu" and not HAS_GPU:
+            flags = {"chunk_size": 20, "max_batch_size": 2} | flags
+            monkeypatch.setattr(runner.Runner, "_warm_up", lambda *_: None)
+        self.llm = LLM(**SMALL | {"model_path": model.folder} | model.flags | flags)
+        self.logits = {}
+        sample = runner.sample
+
+        def watch(logits, settings, positions):
+            for row, each, position in zip(logits, settings, positions, strict=True):
+                self.logits[each.seed, position] = row.cpu().clone()
+            return sample(logits, settings, positions)
+
+        monkeypatch.setattr(runner, "sample", watch)
+
+    def run(self, prompt, count, seed=0):
+        """The completion, and the logits that each of its tokens was drawn from."""
+        [done] = self.llm.generate([prompt], max_tokens=count, ignore_eos=True, seed=seed)
+        return done, torch.stack([self.logits[seed, len(prompt) + n] for n in range(count)])
+
+
+def errors_against_transformers(model, prompt, done, logits):
+    with torch.no_grad():
+        expected = model.reference(torch.tensor([prompt + done.tokens[:-1]])).logits[0]
+    return [relative_error(*pair) for pair in zip(logits, expected[len(prompt) - 1 :], strict=True)]
