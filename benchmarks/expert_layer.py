@@ -89,7 +89,7 @@ def kt_kernel_side(library: Path, stored: list[StoredExpert], layer: Layer, thre
     )
     pool, on_gpu = kt.CPUInfer(workers), torch.zeros(layer.experts, dtype=torch.bool)
     format_name, order = stored[0].gate.format_name, torch.arange(layer.experts)
-    stacks = [np.stack([expert[n].mapped for expert in stored]) for n in range(3)]
+    stacks = [np.stack([list(expert)[n].mapped for expert in stored]) for n in range(3)]
 
     def load() -> Any:
         config = kt.moe.MOEConfig(
@@ -164,7 +164,8 @@ def _error(side: Side, stored: list[StoredExpert], layer: Layer) -> float:
     def values(expert: int) -> list[torch.Tensor]:
         return [torch.from_numpy(dequantise(t.mapped, t.format_name)) for t in stored[expert]]
 
-    expected = routed_experts(values, *(tensor[:1] for tensor in inputs))
+    x, ids, weights = (tensor[:1] for tensor in inputs)
+    expected = routed_experts(values, x, ids, weights)
     return relative_error(side(0, inputs)()[:1], expected)
 
 

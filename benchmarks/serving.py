@@ -51,6 +51,9 @@ _HYBRID_CASES = {
     "quarter": Case("A quarter in VRAM, uniform", "--gpu_experts 32", _CACHED, [_DECODE]),
     "skewed": Case("A quarter in VRAM, skewed", "--gpu_experts 32", _CACHED, [_DECODE], True),
     "vram": Case("All in VRAM", "", "-b 4096 -ub 4096", [_DECODE, _PREFILL, _LONG_PREFILL]),
+    # For 10 layers from benchmarks.families. They take 4 GB of a card, and their 7 of the 58 expert
+    # layers get 3 GB more as their share of 24.
+    "deepseek": Case("DeepSeek-V3", "--gpu_memory_gb 7", _OFFLOADED, [_DECODE, _LONG_PREFILL]),
 }
 
 
@@ -126,7 +129,9 @@ def main() -> None:
     parser.add_argument("--model_path", type=Path, required=True)
     parser.add_argument("--gguf_path", type=Path)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--cases", nargs="+", choices=_HYBRID_CASES, default=list(_HYBRID_CASES))
+    parser.add_argument(
+        "--cases", nargs="+", choices=_HYBRID_CASES, default=list(_HYBRID_CASES)[:-1]
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="where to save every run")
     arguments = parser.parse_args()
@@ -151,7 +156,7 @@ def main() -> None:
     results: list[dict[str, Any]] = []
     notes: list[str] = []
     for case in cases:
-        if arguments.workload == "hybrid":
+        if arguments.workload == "hybrid" and case.name != "DeepSeek-V3":
             set_routing(arguments.gguf_path, case.skewed)
         results += _run_case(case, arguments, notes)
         if arguments.json:

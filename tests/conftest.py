@@ -1,10 +1,12 @@
 import importlib.util
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import constants
 
 # Triton reads this when kernels are defined, so it has to be set before they are imported.
 if not torch.cuda.is_available():
@@ -18,7 +20,7 @@ if folder := os.environ.get("KTSERVE_NATIVE_FOLDER"):
     spec.loader.exec_module(sys.modules[spec.name])
 
 from ktserve.kernels.cpu.extension import native
-from tests import devices, models
+from tests import commands, devices, models
 
 
 @pytest.fixture(params=[*native.usable_levels(), "gpu"])
@@ -27,6 +29,18 @@ def kernels(request):
     if request.param == "gpu":
         return devices.gpu_kernels()
     return devices.cpu_kernels(request.param)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    return partial(commands.run_command, monkeypatch, capsys)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """The hub's cache stays where it is, as huggingface_hub has looked it up already."""
+    os.environ["HF_HUB_CACHE"] = constants.HF_HUB_CACHE
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from ktserve.api.service import Service
 from ktserve.chat.prompts import Prompts
 from ktserve.chat.template import ChatTemplate
 from ktserve.chat.tokenizer import Tokenizer
-from ktserve.engine.messages import Output, Ready
+from ktserve.engine.messages import Output, Ready, Status
 from ktserve.settings import Settings
 from tests.models import VOCABULARY
 
@@ -33,12 +33,16 @@ class ScriptedEngine:
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
         self.script = "Hello"
-        self.open_requests = 0
+        self.open_requests = self.restarts = 0
+        self.state = Status()
         self.requests, self.cancelled = [], []
 
     @property
     def prompt(self):
         return self.tokenizer.decode(self.requests[-1].prompt)
+
+    async def status(self):
+        return self.state
 
     def submit(self, request, outputs):
         self.requests.append(request)
@@ -84,6 +88,7 @@ def scripted_server(folder, **flags):
         service.prompts = Prompts(tokenizer, Ready(4096, VOCABULARY, "tiny", 1), settings)
         service.loading, service._client = None, engine
         config = uvicorn.Config(create_app(service), log_level="warning", lifespan="off")
+        engine.service = service
         servers.append(uvicorn.Server(config))
         made.set()
         await servers[0].serve([listener])

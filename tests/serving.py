@@ -9,9 +9,11 @@ from benchmarks.servers import KTSERVE, started
 
 
 @contextlib.contextmanager
-def running(*flags, wait=True):
+def running(*flags, wait=True, command="serve"):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    with started([*KTSERVE, "--cpu_infer", "1", *map(str, flags)], env=environment) as server:
+    with started(
+        [*KTSERVE, command, "--cpu_infer", "1", *map(str, flags)], env=environment
+    ) as server:
         if wait:
             server.wait_until_ready(500)
         server.url = f"http://127.0.0.1:{server.port}"

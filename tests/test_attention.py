@@ -23,6 +23,7 @@ def make_batch(spans, page_lists, device, states=None):
         return torch.tensor(list(values), dtype=torch.int32, device=device)
 
     lengths = [len(span) for span in spans]
+    page_lists = [p[: (span.stop + 15) // 16] for span, p in zip(spans, page_lists, strict=True)]
     pairs = list(zip(spans, page_lists, strict=True))
     return Batch(
         tokens=sum(lengths),

@@ -1,58 +1,132 @@
-"""An engine that stalls or dies. The faults come from an operator that a rule installs."""
+"""An engine that stalls, dies or computes the wrong thing."""
 
+import asyncio
+import json
 import os
+import re
+import subprocess
+import sys
 import time
-from pathlib import Path
 
 import httpx
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
+from ktserve import LLM
+from ktserve.api import exchange
 from ktserve.engine import watchdog
-from ktserve.operators import Operator
+from ktserve.engine.client import EngineClient
+from ktserve.errors import EngineError, StartupError
+from ktserve.kernels.cpu.kernels import CpuKernels
+from ktserve.settings import Settings
+from tests import models
 from tests.serving import running
+from tests.test_families import assert_matches
+
+PHASES = [
+    "starting the engine",
+    "planning",
+    "loading weights",
+    "warming up",
+    "checking kernels",
+    "recording decode steps",
+    "running a step",
+]
 
 
-class Hangs(Operator):
-    """Stops for as long as the file `switch` exists."""
+def test_a_stall_in_any_phase_or_a_failed_allocation_is_named(tiny_granite):
+    command = [sys.executable, "-m", "tests.faulty_engine", tiny_granite.folder]
+    endings = json.loads(subprocess.check_output([*command, *PHASES, "the GIL", "memory"]))
+    for phase in PHASES:
+        assert endings[phase]["status"] == watchdog.STALLED_STATUS
+        assert f"No progress for 5 s while {phase}" in endings[phase]["log"]
+        assert 'faulty_engine.py", line' in endings[phase]["log"]
+    assert endings["the GIL"]["status"] == 1
+    assert "in hold_the_gil" in endings["the GIL"]["log"]
+    assert endings["memory"]["reason"].startswith("out of memory while loading weights")
 
-    def __init__(self, *args, switch, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.switch = Path(switch)
 
-    def forward(self, x):
-        while self.switch.exists():
-            time.sleep(0.05)
-        return self.orig_module(x)
-
-
-def test_requests_get_an_error_and_the_engine_comes_back(tiny_granite, tmp_path):
-    switch, rules = tmp_path / "switch", tmp_path / "rules.yaml"
-    replacement = f"{{class: {__name__}.Hangs, kwargs: {{switch: '{switch}'}}}}"
-    rules.write_text(f"- {{match: {{name: lm_head}}, replace: {replacement}}}")
-    # Longer than the engine's imports take on a busy machine.
-    flags = ["--optimize_config_path", rules, "--stall_seconds", 45]
-    with running("--model_path", tiny_granite.folder, *flags) as server:
-
-        def complete():
-            body = {"prompt": "Hi", "max_tokens": 2}
-            return httpx.post(f"{server.url}/v1/completions", json=body, timeout=200)
-
-        switch.touch()
-        stalled = complete()
-        switch.unlink()
-        assert (stalled.status_code, "stalled" in stalled.text) == (500, True)
-        assert "while running a step" in server.log()
-        assert 'test_faults.py", line' in server.log()
+def test_requests_get_an_error_and_the_engine_comes_back(tiny_granite):
+    with running("--model_path", tiny_granite.folder) as server:
+        body = {"prompt": "Hi", "max_tokens": 400, "ignore_eos": True, "n": 64, "stream": True}
+        with httpx.stream("POST", f"{server.url}/v1/completions", json=body) as reply:
+            lines = reply.iter_lines()
+            next(lines)
+            psutil.Process(server.process.pid).children()[0].kill()
+            assert "the engine was killed" in "".join(lines)
         assert httpx.get(f"{server.url}/health").status_code == 503
         server.wait_until_ready()
+        body = {"prompt": "My secret", "max_tokens": 3, "ignore_eos": True}
+        assert httpx.post(f"{server.url}/v1/completions", json=body).status_code == 200
+        families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics").text)
+        values = {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
+        assert values["ktserve_engine_restarts_total",] == values["ktserve_ready",] == 1
+        assert values["ktserve_requests_total", "error"] > 0
+        assert values["ktserve_time_per_token_seconds_count",] > 0
+        assert values["ktserve_kv_cache_usage_ratio",] == values["ktserve_requests_waiting",] == 0
+        assert re.search(r"length, 9 prompt tokens \(0 cached\) .* 3 generated", server.log())
+        assert "secret" not in server.log()
 
-        [engine] = psutil.Process(server.process.pid).children()
-        engine.kill()
-        assert complete().status_code in (500, 503)
-        server.wait_until_ready()
-        assert complete().status_code == 200
-        assert "the engine was killed" in server.log()
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [("os.kill(os.getpid(), signal.SIGSTOP)", "stopped by a signal"), ("os._exit(75)", "stalled")],
+)
+def test_an_engine_that_cannot_speak_for_itself(monkeypatch, tmp_path, script, message):
+    command = [sys.executable, "-c", f"import os, signal; {script}"]
+    monkeypatch.setattr(EngineClient, "_spawn", lambda *_: subprocess.Popen(command))
+    with pytest.raises(EngineError, match=message):
+        asyncio.run(
+            EngineClient(print).supervise(Settings(model_path="m", stall_seconds=1), tmp_path)
+        )
+
+
+def test_a_failed_recording_leaves_an_eager_server(monkeypatch, tiny_granite, caplog):
+    def fail(*_):
+        raise RuntimeError("capture was invalidated")
+
+    monkeypatch.setattr(CpuKernels, "record", fail)
+    assert_matches(monkeypatch, tiny_granite)
+    assert "Decode runs eagerly, as recording it failed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "kernel"),
+    [
+        ("granite", "linear"),
+        ("granite", "attention"),
+        ("granite", "add_and_norm"),
+        ("gpt-oss", "experts"),
+        ("deepseek-v3", "latent_attention"),
+        ("qwen3.5", "delta_net"),
+    ],
+)
+def test_a_wrong_kernel_stops_the_start(monkeypatch, tmp_path, family, kernel):
+    models.write_tiny_safetensors(tmp_path, family)
+    sound = getattr(CpuKernels, kernel)
+    monkeypatch.setattr(CpuKernels, kernel, lambda *operands: sound(*operands).roll(1, 1))
+    with pytest.raises(StartupError, match="off their reference"):
+        LLM(tmp_path, cpu_infer=1, device="cpu")
+
+
+def test_a_client_that_stops_reading_is_dropped(monkeypatch, caplog):
+    monkeypatch.setattr(exchange, "UNREAD_SECONDS", 0.01)
+    closed = []
+
+    async def texts():
+        try:
+            while True:
+                yield "more"
+        finally:
+            closed.append(True)
+
+    async def send(message):
+        await asyncio.sleep(600 * ("body" in message))
+
+    asyncio.run(exchange.Stream(texts(), str)({}, asyncio.Queue().get, send))
+    assert closed
+    assert "stopped reading" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
@@ -65,6 +139,7 @@ def test_a_slow_disk_is_no_stall_until_it_stops(monkeypatch, caplog):
 
     monkeypatch.setattr(watchdog, "_blocks_read", lambda: next(reads, 30))
     monkeypatch.setattr(watchdog.faulthandler, "dump_traceback", lambda: None)
+    monkeypatch.setattr(watchdog.faulthandler, "dump_traceback_later", lambda *_, **__: None)
     monkeypatch.setattr(os, "_exit", end_thread)
     watchdog.Watchdog(0.04).note("loading weights")
     while not statuses:

@@ -137,3 +137,9 @@ def test_ollama_tool_loop_and_format(api):
     schema = WEATHER["parameters"] | {"additionalProperties": False}
     reply = api.ollama.chat("any", QUESTION, format=schema, options={"temperature": 0})
     assert json.loads(reply.message.content) == {"city": "Paris"}
+
+
+def test_the_example_in_the_docs(capsys):
+    page = (Path(__file__).parents[1] / "docs/usage.md").read_text()
+    exec(page.partition("```python\n")[2].partition("```")[0], {})
+    assert "Paris" in capsys.readouterr().out

@@ -11,7 +11,14 @@ from ktserve.kernels.gpu.rates import Rates
 from ktserve.kernels.matrices import ExpertShape
 from ktserve.kernels.references import relative_error, routed_experts
 from ktserve.logs import Progress
-from tests.devices import cpu_kernels, gpu_kernels, random_experts, random_floats, tolerance
+from tests.devices import (
+    HAS_GPU,
+    cpu_kernels,
+    gpu_kernels,
+    random_experts,
+    random_floats,
+    tolerance,
+)
 
 EXPERTS, TOP_K, HIDDEN = 9, 3, 32
 EVEN = Rates(cpu_alone=1e6, cpu=1e6, pcie=1e6, cpu_arithmetic=1e8)
@@ -79,7 +86,7 @@ class Rig:
 
 
 @pytest.mark.parametrize("replayed", [False, True])
-@pytest.mark.parametrize("level", native.usable_levels()[1:])
+@pytest.mark.parametrize("level", native.usable_levels()[1 if HAS_GPU else -1 :])
 def test_hits_fetches_and_the_cpu_add_up(monkeypatch, level, replayed):
     rig = Rig(monkeypatch, cached=3, level=level)
     rig.step(0, 3, replayed)

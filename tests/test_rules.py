@@ -1,5 +1,8 @@
 """Rule files decide what runs, and a bad one is refused by file and line."""
 
+import random
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -131,3 +134,43 @@ def test_a_bad_rule_is_named(tiny_granite, write_rules, rule, message):
     with pytest.raises(StartupError, match=f"^{rules}:2: .*{message}") as error:
         placements(tiny_granite, rules)
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(tiny_granite, write_rules, encoding):
+    rules = write_rules("- {match: {name: lm_head}, replace: {kwargs: {generate_device: cpu}}}")
+    rules.write_bytes(rules.read_text().replace("\n", " \r\n").encode(encoding))
+    assert placements(tiny_granite, rules)["lm_head"].device == "cpu"
+
+
+def test_damaged_rule_files_give_clean_errors(tiny_granite, write_rules):
+    rules, rng, refused = (
+        write_rules("- {match: {name: ^model$}, replace: {kwargs: {transfer_map: {1: cpu}}}}"),
+        random.Random(0),
+        0,
+    )
+    words = re.split(r"(\W)", rules.read_text())
+    pieces = [
+        *"{}[]:,&*!|'\"#-\n\t\0",
+        "",
+        "null",
+        "1",
+        "[]",
+        "key",
+        "!!binary eA==",
+        "!!int",
+        "<<",
+        "cuda:7",
+    ]
+    for _ in range(400):
+        changes = {
+            rng.randrange(len(words)): rng.choice(pieces + words[:50])
+            for _ in range(rng.randint(1, 2))
+        }
+        rules.write_text("".join(changes.get(n, word) for n, word in enumerate(words)))
+        try:
+            placements(tiny_granite, rules)
+        except StartupError as error:
+            assert str(error).startswith(str(rules)) and "\n" not in str(error)
+            refused += 1
+    assert refused > 100

@@ -34,7 +34,7 @@ def weights(folder):
     [
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json is damaged"),
-        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{"), "tokenizer"),
         (lambda folder: weights(folder).unlink(), "has no .gguf or .safetensors file"),
         (lambda folder: os.truncate(weights(folder), 1000), "Q4_K_M.gguf is cut short"),
         (lambda folder: os.truncate(weights(folder), 1 << 20), "Q4_K_M.gguf is cut short"),

@@ -10,8 +10,12 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from ktserve.logs import log
+
 # Clients give up after a silence, most of them after 300 seconds.
 KEEP_ALIVE_SECONDS = 10.0
+# A stream whose client takes nothing for this long is dropped, with all that waits to be sent.
+UNREAD_SECONDS = 120.0
 
 
 def to_json(value: Any) -> str:
@@ -79,7 +83,8 @@ class Stream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
             self._written_at = time.monotonic()
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            async with asyncio.timeout(UNREAD_SECONDS):
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         async def write_all() -> None:
             async with contextlib.aclosing(self._texts) as texts:
@@ -94,5 +99,8 @@ class Stream(Response):
                     await write(self._keep_alive())
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        await while_connected(receive, write_all(), keep_alive())
-        await write("", more=False)
+        try:
+            await while_connected(receive, write_all(), keep_alive())
+            await write("", more=False)
+        except TimeoutError:
+            log.warning("Dropping a stream whose client has stopped reading")

@@ -26,7 +26,8 @@ def run(arguments: Arguments) -> None:
     prompt_tokens, new_tokens, iterations = sizes.values()
     if min(prompt_tokens, new_tokens - 1, iterations) < 1:
         raise StartupError("bench needs a prompt, two new tokens or more, and an iteration")
-    llm = LLM(**msgspec.structs.asdict(arguments.settings()) | {"prefix_caching": False})
+    arguments.values["prefix_caching"] = False
+    llm = LLM(**msgspec.structs.asdict(arguments.settings()))
     plan, rng, runs = llm._engine.model.plan, random.Random(0), []
     if prompt_tokens + new_tokens > plan.context_tokens:
         raise StartupError(f"the context holds {plan.context_tokens} tokens; lower --prompt_tokens")
@@ -44,7 +45,9 @@ def _beside_ceilings(plan: Plan, tokens: int, prefill: float, decode: float) -> 
     cards = [device for device in plan.budgets if device != "cpu"]
     ram = measure_ram(plan.machine, plan.settings.cpu_infer)
     vram, pcie = measure_gpu(int(cards[0][5:])) if cards else (ram, 0.0)
-    ceiling = decode_ceiling(plan, ram, vram)
+    # What the GPU fetches adds to what the threads read, up to all that the RAM delivers.
+    both = min(ram + pcie, max(ram, measure_ram(plan.machine))) if cards else ram
+    ceiling = decode_ceiling(plan, both, vram)
     streamed = sum(
         shape.bytes * count * (1 - cached_share(plan, card))
         for card in cards

@@ -86,7 +86,8 @@ def _examine_host() -> Iterator[Finding]:
 
 
 def describe_cpu(machine: "Machine", levels: list[str], cpuinfo: str) -> Iterator[Finding]:
-    lines = dict(map(str.strip, line.split(":", 1)) for line in cpuinfo.splitlines() if ":" in line)
+    pairs = (line.partition(":") for line in cpuinfo.splitlines())
+    lines = {key.strip(): value.strip() for key, _, value in pairs}
     yield Finding("CPU", f"{lines.get('model name', platform.machine())}, at level {machine.level}")
     if machine.level != levels[-1]:
         yield Finding("CPU level", f"{levels[-1]} is usable", "warning", "unset KTSERVE_CPU_ISA")

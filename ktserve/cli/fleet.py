@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import site
 import socket
@@ -42,14 +43,14 @@ def _cluster(address: str | None) -> Iterator[dict[str, str]]:
     with tempfile.TemporaryDirectory(prefix="ktserve-") as home:
         try:
             if address:
-                ray.init(address, logging_level="warning")
+                ray.init(address, logging_level=logging.WARNING)
             else:
                 with _home_without_cloud_probe(Path(home)):
                     ray.init(
                         "local",
                         include_dashboard=False,
                         object_store_memory=256 << 20,
-                        logging_level="warning",
+                        logging_level=logging.WARNING,
                     )
         except (ConnectionError, ValueError) as error:
             raise StartupError(
@@ -97,7 +98,7 @@ def _deploy(settings: Settings, options: dict[str, Any], environment: dict[str, 
             )
     shared = {"cpu_infer": cpus} if count > len(machines) else {}
     settings = msgspec.structs.replace(settings, **shared | ({} if gpus else {"device": "cpu"}))
-    router = "ray.serve.experimental.consistent_hash_router:ConsistentHashRouter"
+    router: Any = "ray.serve.experimental.consistent_hash_router:ConsistentHashRouter"
     deployment: Any = serve.deployment(
         num_replicas=count,
         max_ongoing_requests=MOST_OPEN_GENERATIONS,

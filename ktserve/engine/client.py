@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import msgspec
+import psutil
 import zmq
 import zmq.asyncio
 
@@ -64,7 +65,7 @@ class EngineClient:
         process = self._spawn(address, settings, folder)
         reason = "the server is shutting down"
         try:
-            await self._listen(socket, process, private)
+            await self._listen(socket, process, private, settings.stall_seconds)
         except EngineError as error:
             reason = str(error)
             raise
@@ -143,10 +144,14 @@ class EngineClient:
         return process
 
     async def _listen(
-        self, socket: zmq.asyncio.Socket, process: subprocess.Popen[bytes], private: str
+        self,
+        socket: zmq.asyncio.Socket,
+        process: subprocess.Popen[bytes],
+        private: str,
+        patience: float,
     ) -> NoReturn:
         decoder = msgspec.msgpack.Decoder(Report)
-        socket.rcvtimeo = 250
+        socket.rcvtimeo, stopped_for = 250, 0.0
         while True:
             # Looked at first, so that the engine's last words are read before its end is reported.
             status = process.poll()
@@ -155,6 +160,10 @@ class EngineClient:
             except zmq.Again:
                 if status is not None:
                     raise EngineError(_describe_exit(status)) from None
+                # A process that is stopped cannot watch itself.
+                is_stopped = psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+                if (stopped_for := is_stopped * (stopped_for + 0.25)) > patience:
+                    raise EngineError("the engine was stopped by a signal") from None
                 continue
             if isinstance(report, Outputs):
                 for output in report.outputs:

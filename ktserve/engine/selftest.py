@@ -87,13 +87,14 @@ def _check_linear(module: Linear) -> Comparisons:
 def _check_experts(module: Experts) -> Comparisons:
     """The first expert is usually in VRAM, and the last in RAM."""
     stored, top_k = module.stored_experts, module.config.num_experts_per_tok
+    device = module.kernels.device
     used = [len(stored) - 1, 0][:top_k]
     matrices = {expert: list(map(_floats, stored[expert])) for expert in used}
     for tokens in (1, _PROMPT_TOKENS):
         x, on_device = _random(module, tokens, stored[0].gate.columns)
         ids = torch.tensor(used + [-1] * (top_k - len(used))).repeat(tokens, 1)
         weights = torch.full(ids.shape, 0.5)
-        got = Experts.forward(module, on_device, *(t.to(on_device.device) for t in (ids, weights)))
+        got = Experts.forward(module, on_device, ids.to(device), weights.to(device))
         yield (
             got,
             references.routed_experts(

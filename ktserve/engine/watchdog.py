@@ -34,6 +34,8 @@ class Watchdog:
     def _watch(self) -> None:
         blocks = _blocks_read()
         while True:
+            # This thread cannot run while native code holds the GIL, but faulthandler's can.
+            faulthandler.dump_traceback_later(2 * self._seconds, exit=True)
             time.sleep(min(1.0, self._seconds / 4))
             activity, since = self._state
             if activity is None or time.monotonic() - since < self._seconds / 2:

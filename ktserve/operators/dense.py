@@ -87,14 +87,14 @@ class RMSNorm(KernelOperator):
 
     def inspect(self) -> None:
         self.require(type(self.orig_module).__name__.endswith("RMSNorm"), "an RMSNorm")
+        original = self.orig_module
+        # A norm starts as the identity, so one whose weights start at 0 scales by 1 + weight.
+        self._offset = 1 - type(original)(1).weight.item()
+        self._epsilon = original.eps if hasattr(original, "eps") else original.variance_epsilon
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
-        original = self.orig_module
-        # A norm starts as the identity, so one whose weights start at 0 scales by 1 + weight.
-        offset = 1 - type(original)(1).weight.item()
-        epsilon = original.eps if hasattr(original, "eps") else original.variance_epsilon
-        self.norm = Norm(self.load_vector("weight") + offset, epsilon)
+        self.norm = Norm(self.load_vector("weight") + self._offset, self._epsilon)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.kernels.add_and_norm(as_rows(x), None, 0.0, self.norm, 1.0).view(x.shape)

@@ -23,7 +23,6 @@ from ktserve.weights.tensors import StoredTensor
 GPU_RESERVE = 600_000_000
 HOST_RESERVE = 1_000_000_000
 _MOST_DEFAULT_KV_TOKENS = 65536
-_MOST_DEFAULT_PREFIX_RAM = 8_000_000_000
 
 
 @dataclass
@@ -132,6 +131,9 @@ def make_plan(settings: Settings, machine: Machine, blueprint: Blueprint) -> Pla
         log.warning(
             "--max_model_len is more than the KV cache holds: using %d", kv_pages * PAGE_TOKENS
         )
+    in_vram = sum(
+        b.states + kv_pages * PAGE_TOKENS * b.kv_per_token for d, b in budgets.items() if d != "cpu"
+    )
     return Plan(
         settings,
         machine,
@@ -144,7 +146,7 @@ def make_plan(settings: Settings, machine: Machine, blueprint: Blueprint) -> Pla
         chunk,
         sequences,
         state_slots,
-        _fit_prefix_ram(settings, 0 if map_experts else spare["cpu"], on_gpu),
+        _fit_prefix_ram(settings, 0 if map_experts else spare["cpu"], in_vram),
         cached,
     )
 
@@ -162,10 +164,10 @@ def _longest_context(settings: Settings, config: Any) -> int:
     return min(context, settings.max_model_len or context)
 
 
-def _fit_prefix_ram(settings: Settings, spare: int, on_gpu: bool) -> int:
-    """Without a GPU the KV pool is in RAM already, so by default nothing is added to it."""
+def _fit_prefix_ram(settings: Settings, spare: int, in_vram: int) -> int:
+    """By default RAM keeps as much again as the cache in VRAM holds."""
     if settings.prefix_cache_ram_gb is None:
-        return min(spare // 4, _MOST_DEFAULT_PREFIX_RAM) * on_gpu
+        return min(spare // 4, in_vram)
     if (wanted := int(settings.prefix_cache_ram_gb * 1e9)) > spare:
         log.warning("--prefix_cache_ram_gb does not fit in memory: using %s", gigabytes(spare))
     return min(wanted, spare)

@@ -1,10 +1,12 @@
 """One whole server as a Ray Serve replica. Requests and responses travel as ASGI messages."""
 
 import asyncio
+import importlib
 import os
 from collections.abc import AsyncIterator
 from typing import Any
 
+import ray
 from starlette.types import Message
 
 from ktserve.api.app import create_app
@@ -13,10 +15,19 @@ from ktserve.logs import log_to_stderr
 from ktserve.settings import Settings
 
 
+def _keep_ray_on_loopback() -> None:
+    """Ray has no setting for a replica's own port, which takes pickles on every interface."""
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        module: Any = importlib.import_module("ray.serve._private.replica")
+        add_port = module.add_port_to_grpc_server
+        module.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
 class Replica:
     # Ray awaits a constructor, and sends no request until it has returned.
     async def __init__(self, settings: Settings, environment: dict[str, str]) -> None:  # type: ignore[misc]
         os.environ.update(environment)
+        _keep_ray_on_loopback()
         log_to_stderr(settings.log_level)
         service, ready = Service(settings), asyncio.get_running_loop().create_future()
         self._app = create_app(service)

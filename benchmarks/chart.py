@@ -1,0 +1,52 @@
+"""Writes the table and plot of docs/performance.md: python -m benchmarks.chart RUNS.json."""
+
+import json
+import re
+import statistics
+import sys
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from benchmarks import report
+
+_DOCS = Path(__file__).parents[1] / "docs"
+_LEFT, _UNIT, _ROW = 300, 110, 26
+
+
+def _plot(results: list[dict[str, Any]]) -> str:
+    bottom, peer = 36 + _ROW * len(results), _LEFT + _UNIT
+    parts = [f'<rect width="760" height="{bottom + 10}" fill="#fff"/>']
+    for row, result in enumerate(results):
+        ratio = statistics.median(result["ktserve"]) / statistics.median(result["llama.cpp"])
+        top, width, label = 36 + _ROW * row, _UNIT * ratio, f"{result['case']}: {result['job']}"
+        parts += [
+            f'<text x="{_LEFT - 8}" y="{top + 14}" text-anchor="end">{escape(label)}</text>',
+            f'<rect x="{_LEFT}" y="{top}" width="{width:.0f}" height="18" fill="#2563c9"/>',
+            f'<text x="{max(_LEFT + width, peer) + 6:.0f}" y="{top + 14}">{ratio:.2f}x</text>',
+        ]
+    parts.append(f'<path d="M{peer} 28V{bottom}" stroke="#d9680f" stroke-width="2"/>')
+    parts.append(f'<text x="{peer}" y="20" text-anchor="middle">llama.cpp</text>')
+    size = f'width="760" height="{bottom + 10}" font-family="sans-serif" font-size="13"'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
+
+
+def _table(results: list[dict[str, Any]]) -> str:
+    rows = [["Placement", "Job", "ktserve", "llama.cpp", "Ratio", "Cache hits"], ["---"] * 6]
+    for result in results:
+        runs = result["ktserve"], result["llama.cpp"]
+        figures = (*map(report.figure, runs), report.ratio(*runs), result["hits"])
+        rows.append([result["case"], result["job"], *figures])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def main(runs: Path) -> None:
+    results, page = json.loads(runs.read_text())["results"], _DOCS / "performance.md"
+    (_DOCS / "hybrid.svg").write_text(_plot(results))
+    page.write_text(
+        re.sub(r"\| Placement .*\n(\|.*\n)*", _table(results), page.read_text(), count=1)
+    )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

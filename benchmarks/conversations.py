@@ -1,0 +1,83 @@
+"""What long conversations cost: restoring a prefix, growth with length and streams, and KV formats.
+
+python -m benchmarks.conversations restore|growth|formats [the flags of ktserve]
+"""
+
+import os
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks import report
+from benchmarks.perplexity import TEXT, perplexity, windows
+from ktserve.cli.flags import parse
+from ktserve.llm import LLM
+
+
+def _prompt(seed: int, length: int) -> list[int]:
+    return random.Random(seed).choices(range(256), k=length)
+
+
+def _first_token(llm: LLM, prompt: list[int], least_cached: int) -> float:
+    [done] = llm.generate([prompt], max_tokens=1)
+    assert least_cached <= done.cached_tokens <= least_cached + 32
+    return done.prefill_seconds
+
+
+def restore(flags: dict[str, Any], length: int = 16384) -> None:
+    prompt = _prompt(0, length)
+    with tempfile.TemporaryDirectory() as folder:
+        flags |= {"cache_lens": length + 16, "prefix_cache_dir": folder, "prefix_cache_ram_gb": 4}
+        llm = LLM(**flags)
+        seconds = {"Computed": _first_token(llm, prompt, 0)}
+        _first_token(llm, _prompt(1, length), 0)
+        seconds["From RAM"] = _first_token(llm, prompt, length - 32)
+        assert llm._engine.store and llm._engine.store.disk
+        llm._engine.store.disk.flush()
+        llm = LLM(**flags)
+        os.sync()
+        for file in Path(folder).glob("*/*"):
+            with file.open("rb") as opened:
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        seconds["From disk, after a restart"] = _first_token(llm, prompt, length - 32)
+    report.print_heading(f"{length} tokens", "Seconds to the first token", "Faster by")
+    for name, taken in seconds.items():
+        report.print_row(name, f"{taken:.2f}", report.ratio([seconds["Computed"]], [taken]))
+
+
+def growth(flags: dict[str, Any]) -> None:
+    report.print_heading("Job", "Seconds", "RAM added, MB", "Of which KV cache")
+    for streams, length, new in ((1, 4000, 1), (1, 40000, 1), (4, 32, 128), (40, 32, 128)):
+        flags |= {"cache_lens": 40960, "max_batch_size": 40}
+        llm = LLM(**flags)
+        prompts = [_prompt(seed, length) for seed in range(streams)]
+        before, start = psutil.Process().memory_info().rss, time.perf_counter()
+        llm.generate(prompts, max_tokens=new, ignore_eos=True)
+        taken, added = time.perf_counter() - start, psutil.Process().memory_info().rss - before
+        cache = llm._engine.model.plan.budgets["cpu"].kv_per_token * streams * (length + new)
+        job = f"{streams} x {length} tokens in, {new} out"
+        report.print_row(job, f"{taken:.2f}", added // 10**6, cache // 10**6)
+
+
+def formats(flags: dict[str, Any]) -> None:
+    report.print_heading("KV cache", "Bytes a token", "Perplexity")
+    for kind in ("float16", "int8", "int4"):
+        flags |= {"kv_cache_dtype": kind, "cache_lens": 4096}
+        llm = LLM(**flags)
+        size = sum(budget.kv_per_token for budget in llm._engine.model.plan.budgets.values())
+        report.print_row(
+            kind, size, f"{perplexity(llm, windows(llm._prompts.encode(TEXT), 6)):.3f}"
+        )
+
+
+if __name__ == "__main__":
+    jobs: dict[str, Any] = {"restore": restore, "growth": growth, "formats": formats}
+    if len(sys.argv) < 2 or sys.argv[1] not in jobs:
+        sys.exit(__doc__)
+    print(report.cpu_name())
+    jobs[sys.argv[1]](parse(sys.argv[2:], {}).values)

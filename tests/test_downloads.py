@@ -1,0 +1,73 @@
+"""`--gguf_path org/repo:QUANT`, against a hub on loopback."""
+
+import hashlib
+import http.server
+import json
+import shutil
+import threading
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from ktserve.errors import StartupError
+from ktserve.planning.downloads import download_quantisation
+
+COMMIT = "a" * 40
+SHARDS = [f"Q4_K_M/m-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
+FILES = [*SHARDS, "m-UD-Q4_K_M.gguf", "m-Q2_K.gguf", "m-Q2_K_L.gguf", "mmproj-Q2_K.gguf"]
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Each file holds its own name."""
+
+    def do_HEAD(self):
+        name = self.path.partition("/resolve/")[2].partition("/")[2]
+        siblings = [{"rfilename": each, "size": len(each)} for each in FILES]
+        body = (name or json.dumps({"id": "o/r", "sha": COMMIT, "siblings": siblings})).encode()
+        self.send_response(200 if self.server.is_up else 404)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.end_headers()
+        return name, body
+
+    def do_GET(self):
+        name, body = self.do_HEAD()
+        self.server.fetched += [name] * bool(name)
+        self.wfile.write(body)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.fetched, server.is_up = [], True
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        api = huggingface_hub.HfApi(url, token=False)
+        monkeypatch.setattr(huggingface_hub, "model_info", api.model_info)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", api.hf_hub_download)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "names"),
+    [("q4_k_m", SHARDS), ("UD-Q4_K_M", ["m-UD-Q4_K_M.gguf"]), ("Q2_K", ["m-Q2_K.gguf"])],
+)
+def test_only_that_quantisation_is_fetched_and_only_once(hub, quantisation, names):
+    for hub.is_up in (True, True, False):
+        assert download_quantisation("o/r", quantisation).read_text() == names[0]
+    assert hub.fetched == names
+
+
+def test_refusals_come_before_any_download(hub, monkeypatch):
+    with pytest.raises(StartupError, match=r"no Q8_0; it has Q2_K, Q2_K_L, Q4_K_M, UD-Q4_K_M$"):
+        download_quantisation("o/r", "Q8_0")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=40))
+    with pytest.raises(StartupError, match="make room"):
+        download_quantisation("o/r", "Q4_K_M")
+    assert not hub.fetched

@@ -1,0 +1,71 @@
+"""Two replicas of a real model on a Ray cluster that is bound to loopback."""
+
+import contextlib
+import ipaddress
+import json
+
+import httpx
+import psutil
+import pytest
+
+from ktserve.api.fleet.gateway import conversation_name
+from tests.serving import running
+from tests.test_granite import GRANITE
+
+
+def test_a_conversations_name_holds_from_turn_to_turn():
+    def name(*turns):
+        messages = [{"role": role, "content": content} for role, content in turns]
+        return conversation_name(json.dumps({"messages": messages}).encode())
+
+    marked = [{"type": "text", "text": "a", "cache_control": {}}]
+    later = name(("system", "s"), ("user", "a"), ("assistant", "b"), ("user", "c"))
+    assert later == name(("system", "s"), ("user", marked)) != name(("system", "s"), ("user", "b"))
+
+
+@pytest.mark.download
+@pytest.mark.xdist_group("granite")
+def test_streams_affinity_and_a_killed_replica():
+    flags = [GRANITE, "--api_key", "none", "--cache_lens", 1024, "--device", "cpu"]
+    with running(*flags, command="fleet") as server:
+
+        def ask(number, *more):
+            opening = f"Conversation number {number} begins here. What is the capital of France?"
+            with server.client.chat.completions.create(
+                model="any",
+                messages=[{"role": "user", "content": opening}, *more],
+                max_tokens=8,
+                temperature=0,
+                stream=True,
+                stream_options={"include_usage": True},
+            ) as stream:
+                *chunks, last = stream
+            assert len(chunks) > 2
+            return "".join(c.choices[0].delta.content or "" for c in chunks), last.usage
+
+        assert httpx.post(f"{server.url}/v1/completions", json={}).status_code == 401
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        engines = [p for p in processes if "ktserve.engine.process" in p.cmdline()]
+        before = [engine.cpu_times().user for engine in engines]
+        # All of them on one replica would be a chance of one in two thousand.
+        for number in range(12):
+            text, first = ask(number)
+            _, second = ask(
+                number, {"role": "assistant", "content": text}, {"role": "user", "content": "Why?"}
+            )
+            assert "Paris" in text or "France" in text
+            assert second.prompt_tokens_details.cached_tokens > first.prompt_tokens - 16
+        assert [e.cpu_times().user > was + 0.2 for e, was in zip(engines, before, strict=True)] == [
+            True
+        ] * 2
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                for each in process.net_connections():
+                    assert ipaddress.ip_address(
+                        each.laddr.ip.removeprefix("::ffff:")
+                    ).is_loopback, process.cmdline()
+
+        engines[0].parent().kill()
+        assert all(ask(number)[0] for number in range(5))
+    _, alive = psutil.wait_procs(processes, timeout=30)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)

@@ -1,0 +1,115 @@
+"""`ktserve plan`, on real configs and KTransformers' own rule files."""
+
+import json
+import re
+
+import pytest
+
+from ktserve import operators
+from tests.real_data import DATA, names_in, needs_real_data
+
+MACHINE = ["--assume_ram", 1024, "--assume_ram_speed", 100]
+CONFIG_OF_RULES = {
+    "DeepSeek-V2": "DeepSeek-V2-Lite",
+    "DeepSeek-V3": "DeepSeek-V3",
+    "Glm4Moe": "GLM-4.5",
+    "Mixtral": "Mixtral-8x7B-v0.1",
+    "Qwen2": "Qwen1.5-MoE-A2.7B",
+    "Qwen3Moe": "Qwen3-30B-A3B",
+    "Qwen3Next": "Qwen3-Next-80B-A3B",
+}
+
+
+@pytest.fixture
+def plan(command):
+    def run(name, *flags, gpus="1x24"):
+        config = DATA / f"configs/{name}.json"
+        text, failure = command("plan", config, "--json", "--assume_gpus", gpus, *MACHINE, *flags)
+        assert failure is None
+        return json.loads(text)
+
+    return run
+
+
+def places(report):
+    groups = report["replacements"]
+    return {path: (g["operator"], g["device"]) for g in groups for path in g["modules"]}
+
+
+@needs_real_data
+@pytest.mark.parametrize("name", names_in("configs"))
+def test_every_config_fits_one_card(plan, name):
+    report = plan(name)
+    assert all(sizes["total"] <= sizes["available"] for sizes in report["devices"].values())
+    assert report["context_tokens"] >= {"DeepSeek-V3.2": 2048, "Qwen1.5-MoE-A2.7B": 8192}.get(
+        name, 8192
+    )
+
+
+@needs_real_data
+def test_deepseek_v3_on_one_card(plan):
+    report = plan("DeepSeek-V3", "--cache_lens", 32768)
+    assert report["context_tokens"] == 32768
+    assert report["devices"]["cuda:0"]["kv_cache"] == 32768 * 61 * 576 * 2
+    # The published Q4_K_M files add up to 404 GB.
+    weights = sum(sizes["weights"] for sizes in report["devices"].values())
+    assert weights == pytest.approx(404e9, rel=0.01)
+    assert 7 < report["decode_ceiling"]["tokens_per_second"] < 8
+
+
+@needs_real_data
+def test_what_does_not_fit_says_what_would(command):
+    config = ["--model_path", DATA / "configs/DeepSeek-V3.json", "--assume_ram_speed", 50]
+    text, failure = command(*config, "--dry-run", "--assume_gpus", 24, "--assume_ram", 256)
+    assert "Decode ceiling" in text
+    assert re.search(r"3[67]\d GB of RAM would fit, or Q2_K experts$", failure)
+    _, failure = command("plan", *config, "--assume_gpus", 8, "--assume_ram", 512)
+    assert "more memory on cuda:0" in failure
+
+
+@needs_real_data
+@pytest.mark.parametrize("name", names_in("rules"))
+def test_ktransformers_rule_files(plan, name, caplog):
+    config = next(config for start, config in CONFIG_OF_RULES.items() if name.startswith(start))
+    rules = ["--optimize_config_path", DATA / f"rules/{name}.yaml"]
+    placed = places(plan(config, *rules, gpus="2x96" if "multi-gpu" in name else "24"))
+    assert {operator for operator, _ in placed.values()} <= set(operators.__all__)
+    assert placed["model.embed_tokens"] == ("Embedding", "cpu")
+    expected = {"model.layers.3.mlp.experts": "cpu", "model.layers.3.self_attn": "cuda:0"}
+    if "multi-gpu" in name:
+        expected |= {"model.layers.29.input_layernorm": "cuda:0", "model.norm": "cuda:1"}
+        expected |= {f"model.layers.30.mlp.{n}": "cuda:1" for n in ("gate", "shared_experts")}
+    if "marlin" in name:
+        expected |= {
+            "model.layers.3.mlp.experts": "cuda:0",
+            "model.layers.30.mlp.experts": "cuda:1",
+        }
+    if "gpu-cpu" in name:
+        expected |= {"model.layers.10.self_attn": "cpu", "model.layers.10.mlp.gate": "cpu"}
+    assert {path: placed[path][1] for path in expected} == expected
+    assert "lossy" not in caplog.text
+
+
+@needs_real_data
+def test_layers_are_split_by_the_cards_memory(plan, caplog):
+    placed = places(plan("Qwen3-30B-A3B", "--tensor-parallel-size", 2, gpus="24,12,80"))
+    cards = [placed[f"model.layers.{n}.self_attn.o_proj"][1] for n in range(48)]
+    assert (cards, placed["lm_head"][1]) == (["cuda:0"] * 32 + ["cuda:1"] * 16, "cuda:1")
+
+
+def test_an_absent_rule_file_of_ktransformers_falls_back(command, tiny_granite, caplog):
+    flags = [
+        "plan",
+        tiny_granite.folder,
+        *MACHINE,
+        "--tp",
+        4,
+        "--assume_gpus",
+        0,
+        "--optimize_config_path",
+    ]
+    text, failure = command(*flags, "ktransformers/optimize/optimize_rules/Qwen3Moe-serve.yaml")
+    assert (failure, "granite-moe.yaml:" in text) == (None, True)
+    assert "using our own rules" in caplog.text
+    assert "no GPU, so these have no effect: --tensor_parallel_size" in caplog.text
+    assert "cannot read mine/rules.yaml" in command(*flags, "mine/rules.yaml")[1]
