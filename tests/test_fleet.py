@@ -9,6 +9,8 @@ import psutil
 import pytest
 
 from ktserve.api.fleet.gateway import conversation_name
+from ktserve.planning.sources import locate
+from ktserve.settings import Settings
 from tests.serving import running
 from tests.test_granite import GRANITE
 
@@ -26,7 +28,8 @@ def test_a_conversations_name_holds_from_turn_to_turn():
 @pytest.mark.download
 @pytest.mark.xdist_group("granite")
 def test_streams_affinity_and_a_killed_replica():
-    flags = [GRANITE, "--api_key", "none", "--cache_lens", 1024, "--device", "cpu"]
+    _, folder = locate(Settings(model_path=GRANITE))
+    flags = [folder, "--api_key", "none", "--cache_lens", 1024, "--device", "cpu"]
     with running(*flags, command="fleet") as server:
 
         def ask(number, *more):
