@@ -1,4 +1,4 @@
-"""Public configs, chat templates and KTransformers rule files, which are kept beside the checkout."""
+"""Public configs, chat templates and KTransformers rule files, kept beside the checkout."""
 
 import os
 from pathlib import Path

@@ -143,9 +143,8 @@ def test_marlin_rules_quantise_16_bit_linears_and_say_so(monkeypatch, tmp_path, 
     model = models.write_tiny_safetensors(tmp_path, "granite")
     model.reference.bfloat16().save_pretrained(tmp_path)
     replacement = "class: ktransformers.operators.linear.KTransformersLinear"
-    (tmp_path / "r.yaml").write_text(
-        f"- {{match: {{name: o_proj}}, replace: {{{replacement}, kwargs: {{generate_op: KLinearMarlin}}}}}}"
-    )
+    replacement += ", kwargs: {generate_op: KLinearMarlin}"
+    (tmp_path / "r.yaml").write_text(f"- {{match: {{name: o_proj}}, replace: {{{replacement}}}}}")
     llm = LLM(tmp_path, optimize_config_path=tmp_path / "r.yaml", cpu_infer=1)
     attention = llm._engine.model.trunk.layers[0].self_attn
     formats = [linear.parts[0].shape.format.name for linear in (attention.q_proj, attention.o_proj)]

@@ -110,6 +110,16 @@ def test_a_wrong_kernel_stops_the_start(monkeypatch, tmp_path, family, kernel):
         LLM(tmp_path, cpu_infer=1, device="cpu")
 
 
+@pytest.mark.parametrize("kv_cache_dtype", ["float16", "int8", "int4"])
+def test_sharp_attention_is_not_taken_for_a_wrong_kernel(tmp_path, kv_cache_dtype):
+    model = models.write_tiny_safetensors(tmp_path, "qwen3").reference
+    for layer in model.model.layers:
+        layer.self_attn.k_norm.weight.data[::5] = 300
+    model.save_pretrained(tmp_path)
+    llm = LLM(tmp_path, cpu_infer=1, kv_cache_dtype=kv_cache_dtype)
+    assert len(llm.generate([[1]], max_tokens=2, ignore_eos=True)[0].tokens) == 2
+
+
 def test_a_client_that_stops_reading_is_dropped(monkeypatch, caplog):
     monkeypatch.setattr(exchange, "UNREAD_SECONDS", 0.01)
     closed = []

@@ -59,8 +59,9 @@ def read(line):
             ["chunked_prefill_size", "attention_backend", "speculative_", "cuda_graph_bs"],
         ),
         (
-            "m --api-key k --gpu_memory_utilization 0.9 --max-model-len 99 --enable-expert-parallel "
-            "--language-model-only --reasoning-parser qwen3 --no-enable-prefix-caching",
+            "m --api-key k --gpu_memory_utilization 0.9 --max-model-len 99 "
+            "--enable-expert-parallel --language-model-only --reasoning-parser qwen3 "
+            "--no-enable-prefix-caching",
             {
                 "api_key": "k",
                 "gpu_memory_utilization": 0.9,

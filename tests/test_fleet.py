@@ -50,17 +50,18 @@ def test_streams_affinity_and_a_killed_replica():
         processes = psutil.Process(server.process.pid).children(recursive=True)
         engines = [p for p in processes if "ktserve.engine.process" in p.cmdline()]
         before = [engine.cpu_times().user for engine in engines]
-        # All of them on one replica would be a chance of one in two thousand.
-        for number in range(12):
+        # Replicas' names are random, and so is which conversations each one gets.
+        for number in range(40):
             text, first = ask(number)
             _, second = ask(
                 number, {"role": "assistant", "content": text}, {"role": "user", "content": "Why?"}
             )
             assert "Paris" in text or "France" in text
             assert second.prompt_tokens_details.cached_tokens > first.prompt_tokens - 16
-        assert [e.cpu_times().user > was + 0.2 for e, was in zip(engines, before, strict=True)] == [
-            True
-        ] * 2
+            worked = [e.cpu_times().user > t + 0.2 for e, t in zip(engines, before, strict=True)]
+            if number >= 4 and all(worked):
+                break
+        assert worked == [True, True]
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 for each in process.net_connections():

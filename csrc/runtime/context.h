@@ -20,6 +20,8 @@ struct Context {
   Pool pool;
   // Held by whichever thread is leading the pool.
   std::mutex leader;
+  // Whether a GPU's hand-off is computing. Those of other GPUs share its CPU, and sleep meanwhile.
+  std::atomic<bool> is_serving{false};
   // Where the leader's time has gone, for benchmarks.
   std::array<double, kPhases> seconds{};
 };

@@ -26,7 +26,10 @@ bool Handoff::await_token(int token, int32_t request) const {
   const auto posted = [&] {
     return word(kPosted + token).load(std::memory_order_acquire) == request;
   };
-  spin_until([&] { return posted() || state_.load(std::memory_order_relaxed) != kOpen; });
+  spin_until([&] {
+    if (context_.is_serving.load(std::memory_order_relaxed)) context_.is_serving.wait(true);
+    return posted() || state_.load(std::memory_order_relaxed) != kOpen;
+  });
   return posted();
 }
 
@@ -51,6 +54,7 @@ void Handoff::serve() {
 
 void Handoff::compute(int layer, int tokens) {
   const std::lock_guard lock(context_.leader);
+  context_.is_serving = true;
   context_.pool.report_progress_to(mailbox_.control + kHeartbeat);
   try {
     if (tokens < 1 || tokens > mailbox_.max_tokens) throw std::out_of_range("token count");
@@ -61,6 +65,8 @@ void Handoff::compute(int layer, int tokens) {
     word(kError).store(kCpuFailed);
   }
   context_.pool.report_progress_to(nullptr);
+  context_.is_serving = false;
+  context_.is_serving.notify_all();
 }
 
 }  // namespace kt

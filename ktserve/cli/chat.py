@@ -93,7 +93,7 @@ def show(console: Console, pieces: Iterator[Piece], streams: bool) -> str:
 
     def view() -> Group:
         thought = Panel(Text(_plain(reasoning).strip()), title="Thinking", style="dim")
-        # Markdown would drop what looks like HTML, and decode entities into control characters.
+        # Markdown would drop what looks like HTML, and decode entities into controls.
         source = re.sub(
             r"(```.*?(?:```|$)|`[^`\n]*`)|([<&])",
             lambda m: m[1] or "\\" + m[2],

@@ -5,6 +5,7 @@ are far above rounding and far below a wrong result.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from ktserve.errors import StartupError
 from ktserve.kernels import references
 from ktserve.kernels.batch import Batch
+from ktserve.kernels.interface import Norm
 from ktserve.kernels.matrices import ExpertShape
 from ktserve.logs import Progress
 from ktserve.operators import (
@@ -115,10 +117,10 @@ def _check_router(module: Router) -> Comparisons:
     yield got, references.route(logits, module.routing, None)
 
 
-def _mix(module: Any, kernel: Any, reference: Any, *widths: int) -> Comparisons:
+def _mix(module: Any, layer: Any, kernel: Any, reference: Any, *widths: int) -> Comparisons:
     """A prompt and then one more token, in page 0 and slot 0, which no request holds yet."""
     host, device = zip(*(_random(module, 8, width) for width in widths), strict=True)
-    expected = reference(*host)
+    expected = reference(layer, *host)
     for start, end in ((0, 7), (7, 8)):
         ints = partial(torch.tensor, dtype=torch.int32, device=module.kernels.device)
         span, count = ints(range(start, end)), end - start
@@ -128,29 +130,40 @@ def _mix(module: Any, kernel: Any, reference: Any, *widths: int) -> Comparisons:
             logit_rows=None,
         )
         yield (
-            kernel(module.layer, batch, *(x[start:end].clone() for x in device)),
+            kernel(layer, batch, *(x[start:end].clone() for x in device)),
             expected[start:end],
         )
 
 
+def _mild(norm: Norm) -> Norm:
+    """Real weights can make random inputs' scores so sharp that rounding decides the winner."""
+    return Norm(norm.weight.clamp(-1, 1), norm.epsilon)
+
+
 def _check_attention(module: GroupedQueryAttention) -> Comparisons:
-    width = module.q_proj.out_features + 2 * module.k_proj.out_features
-    return _mix(
-        module, module.kernels.attention, partial(references.attention, module.layer), width
-    )
+    layer, width = module.layer, module.q_proj.out_features + 2 * module.k_proj.out_features
+    if layer.query_norm and layer.key_norm:
+        layer = replace(layer, query_norm=_mild(layer.query_norm), key_norm=_mild(layer.key_norm))
+    layer = replace(layer, scale=layer.head_dim**-0.5)
+    return _mix(module, layer, module.kernels.attention, references.attention, width)
 
 
 def _check_latent_attention(module: LatentAttention) -> Comparisons:
-    layer = module.layer
-    reference = partial(references.latent_attention, layer, list(map(_floats, module.matrices())))
-    queries = layer.heads * (layer.key_up.shape.columns + layer.angles.shape[1])
-    return _mix(module, module.kernels.latent_attention, reference, queries, layer.keys.width)
+    ups, layer = list(map(_floats, module.matrices())), module.layer
+    width = layer.key_up.shape.columns + layer.angles.shape[1]
+    spread = float(ups[0].square().sum() / layer.heads + width) ** 0.5
+    layer = replace(layer, norm=_mild(layer.norm), scale=1 / spread)
+
+    def reference(layer: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        return references.latent_attention(layer, ups, *inputs)
+
+    kernel = module.kernels.latent_attention
+    return _mix(module, layer, kernel, reference, layer.heads * width, layer.keys.width)
 
 
 def _check_delta_net(module: GatedDeltaNet) -> Comparisons:
     widths = (module.conv_dim + module.value_dim, 2 * module.num_v_heads)
-    reference = partial(references.delta_net, module.layer)
-    return _mix(module, module.kernels.delta_net, reference, *widths)
+    return _mix(module, module.layer, module.kernels.delta_net, references.delta_net, *widths)
 
 
 def _formats(module: Any) -> object:

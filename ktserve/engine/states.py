@@ -1,4 +1,4 @@
-"""Ownership of the slots that hold recurrent state, and snapshots that later requests start from."""
+"""Ownership of the slots that hold recurrent state, and of snapshots to start from."""
 
 from collections import OrderedDict
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Stage(NamedTuple):
-    """Consecutive units of the trunk that run on one device. The head is the unit after them all."""
+    """Consecutive units of the trunk that run on one device. The head is one more unit."""
 
     kernels: Kernels
     units: range

@@ -105,7 +105,10 @@ class StoredTensor:
 
 
 class Clamp(NamedTuple):
-    """The activation (clamp(up, -limit, limit) + 1) * g * sigmoid(alpha * g), g = min(gate, limit)."""
+    """Activates as (clamp(up, -limit, limit) + 1) * g * sigmoid(alpha * g).
+
+    Here g is min(gate, limit).
+    """
 
     alpha: float
     limit: float
