@@ -128,7 +128,7 @@ def _load(file: Path | None) -> Messages:
         return [{"role": turn["role"], "content": turn["content"]} for turn in history]
     except (OSError, KeyError, msgspec.MsgspecError) as error:
         raise StartupError(
-            f"{file} is not a JSON list of messages ({one_line(error)}); name another --history_file"
+            f"{file} is not a JSON list of messages ({one_line(error)}); change --history_file"
         ) from error
 
 
