@@ -22,9 +22,9 @@ def _inputs(
     source: tl.tuple, t: tl.tensor, STRIDE: tl.constexpr, CHANNELS: tl.constexpr
 ) -> tl.tensor:
     """Rows `t` of a sequence's inputs. Negative rows are its history."""
-    tokens, count, history_end, has_history = source
+    tokens, count, history_end, oldest = source
     now = tl.load(tokens + t.to(tl.int64) * STRIDE, (t >= 0) & (t < count), other=0.0)
-    return now + tl.load(history_end + t * CHANNELS, (t < 0) & has_history, other=0.0)
+    return now + tl.load(history_end + t * CHANNELS, (t < 0) & (t >= oldest), other=0.0)
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def _convolve(
         qkvz + first * STRIDE + channel,
         count,
         histories + (read + 1) * PAST * CHANNELS,
-        read >= 0,
+        tl.where(read >= 0, -PAST, 0),
     )
     row = tl.arange(0, TOKENS)[:, None]
     for start in range(0, count, TOKENS):
@@ -66,7 +66,11 @@ def _convolve(
     last = _inputs(source, count - PAST + row, STRIDE, CHANNELS)
     # The history that was read may be the one that is written.
     tl.debug_barrier()
-    tl.store(histories + (snapshot * PAST + row) * CHANNELS, early, (row < PAST) & (snapshot >= 0))
+    tl.store(
+        histories + (snapshot * PAST + row) * CHANNELS,
+        early,
+        row < tl.where(snapshot >= 0, PAST, 0),
+    )
     tl.store(histories + (write * PAST + row) * CHANNELS, last, row < PAST)
 
 
@@ -111,7 +115,7 @@ def _recur(
     pointers = queries, queries + KEY_HEADS * KEY_DIM, values, ba + head
     rate, bias = tl.load(rates + head), tl.load(rate_biases + head)
     memory += (head * KEY_DIM + row) * DIM + column
-    state = tl.load(memory + read * SLOT, read >= 0, other=0.0)
+    state = tl.load(memory + read * SLOT, row < tl.where(read >= 0, KEY_DIM, 0), other=0.0)
     upcoming = _read_token(pointers, first, CHANNELS, HEADS)
     for t in range(count):
         query, key, value, b, a = upcoming

@@ -112,12 +112,11 @@ def _attend_to_latents(
 
 
 def _tile_options(heads: int, device: torch.device, decoding: bool, bits: int) -> dict[str, int]:
-    """A tile of 64 heads needs more shared memory than consumer cards have."""
-    roomy = (
-        bits == 16 and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    )
-    rows = min(64 if roomy and not decoding else 32, max(16, triton.next_power_of_2(heads)))
-    return {"ROWS": rows, "KEYS": _KEYS, "num_warps": 8, "num_stages": 2 if roomy else 1}
+    """Larger tiles need more shared memory than consumer cards have."""
+    roomy = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    most = 16 if bits < 16 else 64 if roomy and not decoding else 32
+    rows = min(most, max(16, triton.next_power_of_2(heads)))
+    return {"ROWS": rows, "KEYS": _KEYS, "num_warps": 8, "num_stages": 2 if bits == 16 else 1}
 
 
 def latent_attention(
