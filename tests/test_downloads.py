@@ -5,6 +5,7 @@ import http.server
 import json
 import shutil
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -26,12 +27,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
         name = self.path.partition("/resolve/")[2].partition("/")[2]
         siblings = [{"rfilename": each, "size": len(each)} for each in FILES]
         body = (name or json.dumps({"id": "o/r", "sha": COMMIT, "siblings": siblings})).encode()
-        self.send_response(200 if self.server.is_up else 404)
-        self.send_header("Content-Length", len(body))
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        first = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+        self.send_response(404 if not self.server.is_up else 206 if first else 200)
+        self.send_header("Content-Length", len(body) - first)
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("X-Repo-Commit", COMMIT)
         self.end_headers()
-        return name, body
+        return name[first:], body[first:]
 
     def do_GET(self):
         name, body = self.do_HEAD()
@@ -48,6 +50,10 @@ def hub(monkeypatch, tmp_path):
         api = huggingface_hub.HfApi(url, token=False)
         monkeypatch.setattr(huggingface_hub, "model_info", api.model_info)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", api.hf_hub_download)
+        monkeypatch.setattr(
+            huggingface_hub, "hf_hub_url", partial(huggingface_hub.hf_hub_url, endpoint=url)
+        )
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         yield server
@@ -71,3 +77,15 @@ def test_refusals_come_before_any_download(hub, monkeypatch):
     with pytest.raises(StartupError, match="make room"):
         download_quantisation("o/r", "Q4_K_M")
     assert not hub.fetched
+
+
+def test_an_interrupted_download_resumes_unless_it_is_damaged(hub, tmp_path):
+    name = "m-Q2_K.gguf"
+    draft = tmp_path / f"models--o--r/blobs/{hashlib.sha256(name.encode()).hexdigest()}.partial"
+    draft.parent.mkdir(parents=True)
+    draft.write_text("????")
+    with pytest.raises(StartupError, match="damaged"):
+        download_quantisation("o/r", "Q2_K")
+    draft.write_text(name[:4])
+    assert download_quantisation("o/r", "Q2_K").read_text() == name
+    assert hub.fetched == [name[4:]] * 2

@@ -1,5 +1,7 @@
-"""Fetches models from the Hugging Face hub, whose library shows progress and resumes."""
+"""Fetches models from the Hugging Face hub, into its library's own cache."""
 
+import fcntl
+import hashlib
 import re
 import shutil
 from collections.abc import Iterator
@@ -9,6 +11,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers
 
 from ktserve.errors import KtserveError, StartupError, one_line
 from ktserve.logs import gigabytes, log
@@ -45,13 +49,48 @@ def download_quantisation(repository: str, quantisation: str) -> Path:
     with _explained(repository, "--gguf_path"):
         sizes = _gguf_sizes(repository)
         names = _shards_of(repository, list(sizes), quantisation)
-        cached = (huggingface_hub.try_to_load_from_cache(repository, name) for name in names)
-        needed = sum(sizes[name] for name, path in zip(names, cached, strict=True) if not path)
+        absent = [n for n in names if not huggingface_hub.try_to_load_from_cache(repository, n)]
+        needed = sum(sizes[name] for name in absent)
         _check_room(repository, needed)
         if needed:
             log.info("Downloading %s of %s", gigabytes(needed), repository)
+        for name in absent:
+            _fetch_resumably(repository, name)
         paths = [huggingface_hub.hf_hub_download(repository, name) for name in names]
         return Path(paths[0])
+
+
+def _fetch_resumably(repository: str, name: str) -> None:
+    """The library discards a file that it did not finish, so this makes the blob that it links."""
+    url = huggingface_hub.hf_hub_url(repository, name)
+    about = huggingface_hub.get_hf_file_metadata(url)
+    etag, size = about.etag or "", about.size or 0
+    blob = _cache_of(repository) / "blobs" / etag
+    # The hub serves larger files only by Xet, which is left to the library.
+    if not etag.isalnum() or not 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE or blob.exists():
+        return
+    blob.parent.mkdir(parents=True, exist_ok=True)
+    draft = blob.with_suffix(".partial")
+    with draft.open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if blob.exists():
+            return
+        begun = file.seek(0, 2)
+        if begun < size:
+            http_get(
+                url,
+                file,
+                resume_size=begun,
+                headers=build_hf_headers(),
+                expected_size=size,
+                displayed_filename=name,
+            )
+        file.seek(0)
+        # A large file's tag is its SHA-256.
+        if begun and len(etag) == 64 and hashlib.file_digest(file, "sha256").hexdigest() != etag:
+            draft.unlink()
+            raise StartupError(f"the part of {name} that was here is damaged; run this again")
+        draft.rename(blob)
 
 
 def _gguf_sizes(repository: str) -> dict[str, int]:
@@ -92,7 +131,7 @@ def _cache_of(repository: str) -> Path:
 
 def _check_room(repository: str, needed: int) -> None:
     folder = _cache_of(repository)
-    begun = sum(file.stat().st_size for file in folder.glob("blobs/*.incomplete"))
+    begun = sum(file.stat().st_size for file in folder.glob("blobs/*.partial"))
     free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
     if needed - begun > free:
         raise StartupError(
