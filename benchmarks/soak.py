@@ -7,6 +7,7 @@ Without flags for the server it serves a small synthetic model.
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import json
 import random
@@ -24,7 +25,7 @@ import psutil
 from benchmarks import report, synthetic
 from benchmarks.servers import KTSERVE, Server, started
 
-_SMALL = synthetic.Shape(2, 256, 256, 8, 2, 4, 2, 64, vocabulary=512, positions=2048)
+_SMALL = dataclasses.replace(synthetic.SMALL, positions=2048)
 _MOST_GROWTH = 1.03
 
 

@@ -1,6 +1,6 @@
 """Writes a Qwen3-MoE model with random weights, which both ktserve and llama.cpp load.
 
-    python -m benchmarks.synthetic FOLDER [--layers N] [--skewed]
+    python -m benchmarks.synthetic FOLDER [--layers N] [--skewed] [--small]
 
 By default it has the shapes and the Q4_K_M formats of Qwen3-30B-A3B. The embedding dominates the
 residual stream, so that routing follows the token and does not collapse onto a few experts.
@@ -46,6 +46,9 @@ class Shape:
     # The size of what attention and the experts add to the stream, against the embedding's 1.
     branch_gain: float = 0.05
     expert_format: str | None = None  # In place of the mix of Q4_K_M.
+
+
+SMALL = Shape(2, 256, 256, 8, 2, 4, 2, 64, vocabulary=512)
 
 
 class Tensor(NamedTuple):
@@ -203,5 +206,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, default=Shape.layers)
     parser.add_argument("--skewed", action="store_true")
+    parser.add_argument("--small", action="store_true", help="two narrow layers")
     arguments = parser.parse_args()
-    print(write_model(arguments.folder, Shape(layers=arguments.layers), arguments.skewed))
+    shape = SMALL if arguments.small else Shape(layers=arguments.layers)
+    print(write_model(arguments.folder, shape, arguments.skewed))
