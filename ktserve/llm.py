@@ -61,8 +61,6 @@ class LLM:
                 for output in engine.step():
                     if output.finish == "error":
                         raise EngineError(output.error)
-                    if output.id not in by_id:
-                        continue
                     yield from by_id[output.id].push(output)
                     if by_id[output.id].completion.finish_reason:
                         engine.cancel(output.id)

@@ -31,7 +31,7 @@ from ktserve.settings import Settings
 if TYPE_CHECKING:
     from ktserve.engine.engine import Engine
 
-_LESS = "lower --gpu_memory_gb, --cache_lens or --chunk_size"
+_OUT_OF_MEMORY = re.compile("out of memory|(?i:cannot|can't) allocate")
 
 
 def _exit_with_parent() -> None:
@@ -67,6 +67,14 @@ def _serve(
             send(Outputs(outputs))
 
 
+def _explain(error: Exception, activity: str) -> str:
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        fix = "lower --gpu_memory_gb, --cache_lens or --chunk_size"
+        return f"out of memory while {activity} ({one_line(error)[:120]}); {fix}"
+    log.error("The engine failed", exc_info=error)
+    return f"the engine failed: {one_line(error)}"
+
+
 def main(address: str, folder: str) -> None:
     settings = msgspec.json.decode(sys.stdin.readline(), type=Settings)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -99,17 +107,7 @@ def main(address: str, folder: str) -> None:
     except KtserveError as error:
         send(Failed(str(error)))
     except Exception as error:
-        if isinstance(error, MemoryError) or re.search(
-            "out of memory|(?i:cannot|can't) allocate", str(error)
-        ):
-            send(
-                Failed(
-                    f"out of memory while {watchdog.activity} ({one_line(error)[:120]}); {_LESS}"
-                )
-            )
-        else:
-            log.exception("The engine failed")
-            send(Failed(f"the engine failed: {one_line(error)}"))
+        send(Failed(_explain(error, watchdog.activity)))
     context.destroy(linger=2000)
     # A normal exit would wait for the GPU, which may be what failed.
     os._exit(1)

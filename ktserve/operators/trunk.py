@@ -8,7 +8,7 @@ from ktserve.operators.base import KernelOperator, behaves_as
 from ktserve.operators.dense import Embedding, RMSNorm
 
 
-def mixer_of(layer: nn.Module) -> nn.Module:
+def _mixer_of(layer: nn.Module) -> nn.Module:
     return layer.get_submodule("self_attn" if hasattr(layer, "self_attn") else "linear_attn")
 
 
@@ -43,7 +43,7 @@ class Trunk(KernelOperator):
             else:
                 layer = self.layers[unit - 1]
                 residual, x = self._add_and_norm(residual, branch, layer.input_layernorm)
-                branch = mixer_of(layer)(x, batch)
+                branch = _mixer_of(layer)(x, batch)
                 # Past the last mixer, a token affects only its own logits.
                 if unit == count and batch.logit_rows is not None:
                     rows = batch.logit_rows.to(residual.device)

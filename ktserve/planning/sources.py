@@ -71,7 +71,8 @@ def _describe_gguf(path: Path, config: Path | None) -> Path:
             return path
         raise StartupError(f"{path} has no .gguf file; safetensors need --model_path too")
     metadata = read_metadata(shards[0])
-    shapes = {name: tensor.shape for name, tensor in read_gguf(shards)[1].items()}
+    tensors = {} if config else read_gguf(shards)[1]
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
     try:
         files = {} if config else {"config.json": json.dumps(config_from_gguf(metadata, shapes))}
         files |= tokenizer_files(metadata)
