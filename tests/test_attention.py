@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from ktserve.kernels import references
+from ktserve.kernels import references, staging
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.interface import AttentionLayer, DeltaLayer, LatentLayer, Norm
 from ktserve.kernels.kv_pages import KvPages
@@ -26,10 +26,7 @@ def make_batch(spans, page_lists, device, states=None):
     page_lists = [p[: (span.stop + 15) // 16] for span, p in zip(spans, page_lists, strict=True)]
     pairs = list(zip(spans, page_lists, strict=True))
     return Batch(
-        tokens=sum(lengths),
-        sequences=len(spans),
-        single_token_sequences=lengths.count(1),
-        longest_run=max(lengths),
+        spans=list(spans),
         token_ids=ints([0] * sum(lengths)),
         positions=ints(itertools.chain(*spans)),
         slots=ints(pages[at // 16] * 16 + at % 16 for span, pages in pairs for at in span),
@@ -140,9 +137,9 @@ def test_without_flashinfer_triton_is_used(monkeypatch, caplog):
     assert attention_error(kernels, attention_layer(kernels, 2, 2, 16), SHORT_STEPS) < BOUNDS[16]
 
 
-@pytest.mark.parametrize(("format_name", "bits"), [("F32", 16), ("Q8_0", 8)])
-def test_latent_attention(kernels, format_name, bits):
-    heads, rank, plain, rotated, device = 3, 64, 32, 32, kernels.device
+def latent_error(kernels, format_name, bits, plain=32, kernel=None, steps=SHORT_STEPS, **options):
+    """As a share of what rounding allows."""
+    heads, rank, rotated, device = 3, 64, 32, kernels.device
     ups = [
         random_matrix(0, format_name, heads * rank, plain),
         random_matrix(1, format_name, heads * 48, rank),
@@ -152,11 +149,33 @@ def test_latent_attention(kernels, format_name, bits):
         *(heads, 0.1, angles(rotated, device), norm(1, rank, device)),
         *(kernels.load_matrix(stored) for stored, _ in ups),
         *(keys, dirty_pages(kernels, 1, rank, bits)),
+        **options,
     )
     reference = partial(references.latent_attention, layer, [values for _, values in ups])
     widths = [heads * (plain + rotated), rank + rotated]
-    error = worst_error(kernels.latent_attention, layer, reference, widths, device, SHORT_STEPS)
-    assert error < BOUNDS[bits] + tolerance(kernels, [format_name], 2)
+    error = worst_error(kernel or kernels.latent_attention, layer, reference, widths, device, steps)
+    return error / (BOUNDS[bits] + tolerance(kernels, [format_name], 2))
+
+
+@pytest.mark.parametrize(("format_name", "bits"), [("F32", 16), ("Q8_0", 8)])
+def test_latent_attention(kernels, format_name, bits):
+    assert latent_error(kernels, format_name, bits) < 1
+
+
+@pytest.mark.parametrize(("format_name", "bits", "plain"), [("BF16", 16, 48), ("Q8_0", 8, 96)])
+def test_long_runs_attend_to_expanded_latents(monkeypatch, format_name, bits, plain):
+    # Two heads at a time, for the longest sequence.
+    monkeypatch.setattr(staging, "_EXPANDED_BYTES", 2 * 2 * (plain + 80) * 206)
+    assert latent_error(gpu_kernels(), format_name, bits, plain, steps=STEPS, fewest_expanded=9) < 1
+
+
+def test_a_step_in_pieces_does_the_same(kernels):
+    def in_pieces(layer, batch, queries, latents):
+        parts = [(piece, queries[rows], latents[rows]) for rows, piece in batch.pieces(19)]
+        return torch.cat([kernels.latent_attention(layer, *part) for part in parts])
+
+    steps = [{0: range(1), 1: range(19), 2: range(19)}, {1: range(19, 21), 2: range(19, 43)}]
+    assert latent_error(kernels, "F32", 16, kernel=in_pieces, steps=steps, fewest_expanded=2) < 1
 
 
 def delta_layer(kernels, tiled):

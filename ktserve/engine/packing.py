@@ -22,7 +22,8 @@ class Packer:
         # One is filled while the copy from the other may still be waiting its turn.
         pinned = device.type == "cuda"
         self._staged = [torch.zeros(size, dtype=torch.int32, pin_memory=pinned) for _ in range(2)]
-        self._layout = (0, 0, 0, 0, 0)
+        self._spans: list[range] = []
+        self._logit_rows = 0
         self._starts: list[int] = []
 
     def upload(self, step: Step) -> None:
@@ -46,8 +47,8 @@ class Packer:
             packed.extend([0] * (-len(packed) % 4))
             self._starts.append(len(packed))
             packed.extend(section)
-        lengths = [chunk.end - chunk.start for chunk in step.chunks]
-        self._layout = (len(ids), len(lengths), lengths.count(1), max(lengths), len(rows))
+        self._spans = [range(chunk.start, chunk.end) for chunk in step.chunks]
+        self._logit_rows = len(rows)
         self._staged.reverse()
         staged = self._staged[0][: len(packed)]
         staged.numpy()[:] = packed
@@ -55,7 +56,11 @@ class Packer:
 
     def batch(self) -> Batch:
         """The step that was uploaded last."""
-        tokens, sequences, singles, longest, logit_rows = self._layout
+        tokens, sequences, logit_rows = (
+            sum(map(len, self._spans)),
+            len(self._spans),
+            self._logit_rows,
+        )
         sizes = (
             tokens,
             tokens,
@@ -71,10 +76,7 @@ class Packer:
             for start, size in zip(self._starts, sizes, strict=True)
         )
         return Batch(
-            tokens=tokens,
-            sequences=sequences,
-            single_token_sequences=singles,
-            longest_run=longest,
+            spans=self._spans,
             token_ids=ids,
             positions=positions,
             slots=slots,

@@ -32,8 +32,8 @@ from ktserve.weights.tensors import StoredTensor
 _BOUND = 0.1
 # For weights that were quantised while loading, and for a cache of 4 bits.
 _LOSSY_BOUND = 0.5
-# One token takes the kernels for decode, and this many take those for prompts.
-_PROMPT_TOKENS = 24
+# One token takes the kernels for decode, these take those for small batches and for prompts.
+_FEW_TOKENS, _PROMPT_TOKENS = 12, 24
 
 Comparisons = Iterator[tuple[torch.Tensor, torch.Tensor]]
 
@@ -78,7 +78,7 @@ def _floats(tensor: StoredTensor, rows: int | None = None) -> torch.Tensor:
 def _check_linear(module: Linear) -> Comparisons:
     for stored, matrix in zip(module.matrices(), module.parts, strict=True):
         weights = _floats(stored, 64)
-        for tokens in (1, _PROMPT_TOKENS):
+        for tokens in (1, _FEW_TOKENS, _PROMPT_TOKENS):
             x, on_device = _random(module, tokens, stored.columns)
             # A single output can be near zero by chance, so a wider one is put beside it.
             got = module.kernels.linear([matrix], None, on_device)[:, : len(weights)].cpu()
@@ -125,7 +125,7 @@ def _mix(module: Any, layer: Any, kernel: Any, reference: Any, *widths: int) -> 
         ints = partial(torch.tensor, dtype=torch.int32, device=module.kernels.device)
         span, count = ints(range(start, end)), end - start
         batch = Batch(
-            *(count, 1, int(count == 1), count, span, span, span),
+            *([range(start, end)], span, span, span),
             *(ints([0, count]), ints([0, 1]), ints([0]), ints([[0 if start else -1, 0, -1, 0]])),
             logit_rows=None,
         )
@@ -157,8 +157,9 @@ def _check_latent_attention(module: LatentAttention) -> Comparisons:
     def reference(layer: Any, *inputs: torch.Tensor) -> torch.Tensor:
         return references.latent_attention(layer, ups, *inputs)
 
-    kernel = module.kernels.latent_attention
-    return _mix(module, layer, kernel, reference, layer.heads * width, layer.keys.width)
+    kernel, widths = module.kernels.latent_attention, (layer.heads * width, layer.keys.width)
+    for variant in (layer, replace(layer, fewest_expanded=2)):
+        yield from _mix(module, variant, kernel, reference, *widths)
 
 
 def _check_delta_net(module: GatedDeltaNet) -> Comparisons:

@@ -8,7 +8,10 @@ from ktserve.kernels.matrices import ExpertShape
 # Logits of a prompt are computed for this many tokens at a time.
 HEAD_ROWS = 64
 # A GPU absorbs the latent queries of this many prompt tokens at a time.
-LATENT_TOKENS = 512
+LATENT_TOKENS = 256
+# Layers whose activations are far wider than the residual stream take a step in pieces this long.
+PIECE_TOKENS = 2048
+_EXPANDED_BYTES = 160 << 20
 # The largest decode batch that is replayed from a recording.
 MOST_RECORDED_TOKENS = 64
 # Streamed prefill copies experts through a ring of this many segments.
@@ -29,6 +32,12 @@ class GpuSizes:
     cached_per_layer: int | None
     decode_tokens: int
     top_k: int
+
+
+def expanded_bytes(heads: int, width: int, context: int) -> int:
+    """Room for float16 keys and values of some latent heads: at least one, at any length."""
+    head = 2 * width * context
+    return max(head, min(heads * head, _EXPANDED_BYTES))
 
 
 def _whole_experts(layers: Layers, size: int) -> int:

@@ -8,6 +8,7 @@ from torch import nn
 
 from ktserve.kernels.interface import Norm
 from ktserve.kernels.runtime import Runtime
+from ktserve.kernels.staging import PIECE_TOKENS
 from ktserve.operators.base import KernelOperator, as_rows, behaves_as
 from ktserve.weights.tensors import StoredTensor
 
@@ -122,11 +123,20 @@ class GatedMLP(KernelOperator):
         self.require(self.config.hidden_act == "silu", "the silu activation")
 
     def workspace_bytes(self, tokens: int) -> int:
-        return tokens * 14 * self.down_proj.in_features
+        return min(tokens, PIECE_TOKENS) * 14 * self.down_proj.in_features
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
         self._gate_up = SideBySide(self, [self.gate_proj, self.up_proj])
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.down_proj(self.kernels.swiglu(self._gate_up(as_rows(x)))).view(x.shape)
+        rows = as_rows(x)
+        if len(rows) <= PIECE_TOKENS:
+            return self._transform(rows).view(x.shape)
+        out = torch.empty_like(rows)
+        for piece, target in zip(rows.split(PIECE_TOKENS), out.split(PIECE_TOKENS), strict=True):
+            target.copy_(self._transform(piece))
+        return out.view(x.shape)
+
+    def _transform(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.down_proj(self.kernels.swiglu(self._gate_up(rows)))

@@ -7,7 +7,7 @@ import torch
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.interface import LatentLayer, Norm
 from ktserve.kernels.runtime import Runtime
-from ktserve.kernels.staging import LATENT_TOKENS
+from ktserve.kernels.staging import LATENT_TOKENS, PIECE_TOKENS, expanded_bytes
 from ktserve.operators.base import Mixer, is_power_of_two
 from ktserve.operators.dense import SideBySide, normalise
 from ktserve.weights.tensors import StoredTensor
@@ -33,10 +33,12 @@ class LatentAttention(Mixer):
         yield from self.gguf_loader.parts(f"{self.key}.kv_b_proj.weight")
 
     def workspace_bytes(self, tokens: int) -> int:
-        config = self.config
+        config, tokens = self.config, min(tokens, PIECE_TOKENS)
+        query, value = config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim
         absorbed = tokens if self.generate_device == "cpu" else min(tokens, LATENT_TOKENS)
-        head = 4 * (config.qk_nope_head_dim + config.qk_rope_head_dim) + 6 * config.v_head_dim
-        return self._heads * (tokens * head + absorbed * 8 * self._width)
+        expanded = expanded_bytes(self._heads, query + value, config.max_position_embeddings)
+        passing = max(self._heads * absorbed * 8 * self._width, expanded)
+        return self._heads * tokens * (4 * query + 6 * value) + passing
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
@@ -60,10 +62,19 @@ class LatentAttention(Mixer):
         return [self.layer.keys.data, *[self.layer.values.data] * self._copies_values]
 
     def forward(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
+        batch = batch.to(x.device)
+        if batch.tokens <= PIECE_TOKENS:
+            return self._attend(x, batch)
+        out = torch.empty_like(x)
+        for rows, piece in batch.pieces(PIECE_TOKENS):
+            out[rows] = self._attend(x[rows], piece)
+        return out
+
+    def _attend(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
         both = self._project(x)
         queries, latents = both[:, : -self._width], both[:, -self._width :]
         if self._compresses_queries:
             normed = normalise(self, self.q_a_layernorm, queries, x.new_empty(queries.shape))
             queries = self.q_b_proj(normed)
-        mixed = self.kernels.latent_attention(self.layer, batch.to(x.device), queries, latents)
+        mixed = self.kernels.latent_attention(self.layer, batch, queries, latents)
         return self.o_proj(mixed)

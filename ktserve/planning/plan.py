@@ -249,10 +249,18 @@ def _fit_chunk(
     sequences: int,
     default: int,
 ) -> int:
-    """Halves the chunk until its workspace leaves at least as much for everything else."""
+    """Halves the chunk until its workspace leaves as much again, or the KV cache that was asked for.
+
+    Experts in RAM cross PCIe once for every chunk, so no other use of that memory pays as well.
+    """
     wanted = chunk = settings.chunk_size or default
-    spare = min(budget.spare for budget in budgets.values())
-    while chunk > 256 and 2 * _workspace_bytes(blueprint, chunk, sequences) > spare:
+
+    def fits(budget: Budget) -> bool:
+        workspace = _workspace_bytes(blueprint, chunk, sequences)
+        asked = settings.cache_lens * budget.kv_per_token if settings.cache_lens else workspace
+        return workspace + min(workspace, asked) <= budget.spare
+
+    while chunk > 256 and not all(map(fits, budgets.values())):
         chunk //= 2
     if settings.chunk_size and chunk < wanted:
         log.warning("--chunk_size %d does not fit in memory: using %d", wanted, chunk)

@@ -3,6 +3,7 @@
 All heads read the same cached vectors, so the rows of a tile are heads of one token.
 """
 
+import itertools
 import math
 
 import torch
@@ -18,6 +19,7 @@ from ktserve.kernels.gpu.attention import (
     split_length,
 )
 from ktserve.kernels.gpu.kv_pages import load_vectors, store_vector
+from ktserve.kernels.gpu.latent_prompts import attend_to_prompt, has_large_shared_memory
 from ktserve.kernels.gpu.linear import linear_by_heads
 from ktserve.kernels.interface import LatentLayer
 from ktserve.kernels.staging import LATENT_TOKENS
@@ -112,9 +114,7 @@ def _attend_to_latents(
 
 
 def _tile_options(heads: int, device: torch.device, decoding: bool, bits: int) -> dict[str, int]:
-    """Larger tiles need more shared memory than consumer cards have."""
-    roomy = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    most = 16 if bits < 16 else 64 if roomy and not decoding else 32
+    most = 16 if bits < 16 else 64 if has_large_shared_memory(device) and not decoding else 32
     rows = min(most, max(16, triton.next_power_of_2(heads)))
     return {"ROWS": rows, "KEYS": _KEYS, "num_warps": 8, "num_stages": 2 if bits == 16 else 1}
 
@@ -154,9 +154,20 @@ def latent_attention(
 
     if singles := batch.single_token_sequences:
         attend(0, singles, batch.page_starts, _SPLITS)
-    if singles < batch.tokens:
-        lengths = batch.token_starts.diff()
-        first_pages = batch.page_starts[:-1].repeat_interleave(lengths, output_size=batch.tokens)
-        for first in range(singles, batch.tokens, LATENT_TOKENS):
-            attend(first, min(first + LATENT_TOKENS, batch.tokens), first_pages, 1)
+    if singles == batch.tokens:
+        return out.flatten(1)
+    lengths = batch.token_starts.diff()
+    first_pages = batch.page_starts[:-1].repeat_interleave(lengths, output_size=batch.tokens)
+    starts = list(itertools.accumulate(map(len, batch.spans), initial=0))
+    for is_long, group in itertools.groupby(
+        range(singles, batch.sequences), lambda s: len(batch.spans[s]) >= layer.fewest_expanded
+    ):
+        sequences = list(group)
+        if is_long:
+            for sequence in sequences:
+                attend_to_prompt(layer, batch, sequence, starts[sequence], queries, out)
+        else:
+            end = starts[sequences[-1] + 1]
+            for first in range(starts[sequences[0]], end, LATENT_TOKENS):
+                attend(first, min(first + LATENT_TOKENS, end), first_pages, 1)
     return out.flatten(1)
