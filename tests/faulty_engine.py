@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import msgspec
+import pytest
 import torch
 import zmq
 
@@ -23,6 +24,9 @@ from ktserve.logs import Progress
 from ktserve.planning.blueprint import draw_blueprint
 from ktserve.planning.machine import probe
 from ktserve.settings import Settings
+from tests import devices
+
+GPU_PHASES = ["pinning experts", "measuring bandwidth", "compiling kernels"]
 
 
 def hold_the_gil(*_):
@@ -50,6 +54,9 @@ def run(folder, fault, address):
     if (child := os.fork()) == 0:
         os.dup2(log.fileno(), 2)
         settings = Settings(model_path=folder, stall_seconds=5, cpu_infer=1, device="cpu")
+        if fault in GPU_PHASES:
+            settings = Settings(model_path=folder, stall_seconds=5, cpu_infer=1, gpu_experts=1)
+            devices.use_device(pytest.MonkeyPatch(), "gpu")
         sys.stdin = io.StringIO(msgspec.json.encode(settings).decode())
         process._exit_with_parent = lambda: None
         inject(fault)
@@ -67,7 +74,11 @@ if __name__ == "__main__":
         request = Generate(id=0, prompt=[1], max_tokens=1, sampling=Sampling())
         for peer, address in zip(peers, addresses, strict=True):
             peer.bind(address)
-            peer.send(msgspec.msgpack.encode(request))
+            peer.sndtimeo = 60_000
+        # Sending waits for a connection, and an engine with another fault may be gone already.
+        for fault, peer in zip(faults, peers, strict=True):
+            if fault in ("running a step", "the GIL"):
+                peer.send(msgspec.msgpack.encode(request))
         for fault, peer, (child, log) in zip(faults, peers, children, strict=True):
             status, reason = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), ""
             while peer.poll(100):

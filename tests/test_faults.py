@@ -21,6 +21,8 @@ from ktserve.errors import EngineError, StartupError
 from ktserve.kernels.cpu.kernels import CpuKernels
 from ktserve.settings import Settings
 from tests import models
+from tests.devices import HAS_GPU
+from tests.faulty_engine import GPU_PHASES
 from tests.serving import running
 from tests.test_families import assert_matches
 
@@ -32,6 +34,8 @@ PHASES = [
     "checking kernels",
     "recording decode steps",
     "running a step",
+    # A forked process cannot start CUDA, so these run in Triton's interpreter only.
+    *GPU_PHASES * (not HAS_GPU),
 ]
 
 
