@@ -12,8 +12,9 @@ _OPERATORS = {
         KDeepseekV2MoE KDeepseekV3MoE KDeepseekV3MoEV2 KQwen2MoeSparseMoeBlock
         KQwen2MoeSparseMoeBlockV2 KQwen3MoeSparseMoeBlockV2 KQwen3NextSparseMoeBlockV2 KGlm4MoeMoE
         KSmallthinkerMoeBlock KMistralSparseMoEBlock""",
-    "gate": "KMoEGate",
-    "attention": "KDeepseekV2Attention KLlamaAttention",
+    # The last of each of these two is in the files of earlier releases.
+    "gate": "KMoEGate KMoEGateDeepSeekV3",
+    "attention": "KDeepseekV2Attention KLlamaAttention flashinfer_attn",
     "balance_serve_attention": """flashinfer_attn KQwen2MoeAttention KQwen3MoeAttention
         KGlm4MoeAttention KSmallthinkerAttention KQwen3NextAttention KQwen3NextGatedDeltaNet""",
     "RoPE": """YarnRotaryEmbedding YarnRotaryEmbeddingV3 RotaryEmbedding RotaryEmbeddingV2
