@@ -11,6 +11,7 @@ from ktserve.engine import store
 from ktserve.engine.store import DiskEntries, PrefixStore
 from ktserve.errors import StartupError
 from tests import models
+from tests.devices import HAS_GPU
 from tests.models import random_tokens
 
 PROMPT = random_tokens(0, 110)
@@ -39,6 +40,18 @@ def test_evicted_prefixes_come_back_from_ram(folder, ram, cached):
     for seed in range(1, 8):
         answer(llm, random_tokens(seed, 120))
     assert answer(llm) == (cached, expected)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_prefixes_come_back_to_a_gpu(folder):
+    """The rest of a prompt takes other kernels than the whole did, so they round differently."""
+    llm = LLM(folder, cache_lens=128, max_batch_size=1, cpu_infer=1, prefix_cache_ram_gb=1)
+    answer(llm)
+    never_evicted = answer(llm)
+    for seed in range(1, 8):
+        answer(llm, random_tokens(seed, 120))
+    assert answer(llm) == never_evicted
+    assert never_evicted[0] == 96
 
 
 def test_prefixes_survive_a_restart_unless_damaged(folder, tmp_path, caplog):

@@ -1,6 +1,7 @@
 """A few quantised layers at each family's real widths: the GPU with graphs against the CPU."""
 
 import pytest
+from transformers import AutoConfig
 
 from benchmarks.families import write_model
 from ktserve.kernels.references import relative_error
@@ -14,6 +15,24 @@ FEWER = {"vocab_size": 2048, "first_k_dense_replace": 1} | dict.fromkeys(
 )
 
 
+# transformers' defaults are GLM-5's sizes, but not Granite 3.1 1B-A400M's.
+SIZES_BY_TYPE = {
+    "glm_moe_dsa": {"mlp_layer_types": ["dense", "sparse"], "num_hidden_layers": 2},
+    "granitemoe": {"hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16}
+    | {"num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 8}
+    | {"attention_multiplier": 1 / 64},
+}
+
+
+def config_file(name, folder):
+    if name not in SIZES_BY_TYPE:
+        return DATA / f"configs/{name}.json"
+    config = AutoConfig.for_model(name, **SIZES_BY_TYPE[name])
+    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config.to_json_file(folder / "real.json", use_diff=False)
+    return folder / "real.json"
+
+
 @needs_real_data
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 @pytest.mark.parametrize(
@@ -23,6 +42,8 @@ FEWER = {"vocab_size": 2048, "first_k_dense_replace": 1} | dict.fromkeys(
         ("DeepSeek-V3", "Q4_K_M", {}),
         ("DeepSeek-V3.2", "Q4_K_M", {}),
         ("GLM-4.5", "Q4_K_M", {}),
+        ("glm_moe_dsa", "Q4_K_M", {}),
+        ("granitemoe", "Q4_K_M", {}),
         ("Kimi-K2.5", "Q4_K_M", {}),
         ("MiniMax-M2", "FP8", {"num_local_experts": 16}),
         ("Mixtral-8x7B-v0.1", "Q4_K_M", {}),
@@ -35,9 +56,9 @@ FEWER = {"vocab_size": 2048, "first_k_dense_replace": 1} | dict.fromkeys(
 )
 def test_gpu_against_cpu(monkeypatch, tmp_path, caplog, name, quantisation, changes):
     changes = FEWER | {"num_hidden_layers": 2} | changes
-    write_model(DATA / f"configs/{name}.json", tmp_path, quantisation, 0.5, **changes)
+    write_model(config_file(name, tmp_path), tmp_path, quantisation, 0.5, **changes)
     model = TinyModel(tmp_path, {"gguf_path": tmp_path}, None)
-    prompt, flags = random_tokens(0, 150), {"max_batch_size": 2, "chunk_size": 90}
+    prompt, flags = random_tokens(0, 350), {"max_batch_size": 2, "chunk_size": 288}
     with monkeypatch.context() as patch:
         done, logits = Watched(patch, model, "gpu", gpu_experts=2, **flags).run(prompt, 9)
     assert "eagerly" not in caplog.text
