@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ from ktserve.weights.tensors import StoredTensor
 
 # Together they are far larger than the L2 cache.
 _COPIES = 6
+# Inputs are rounded to bfloat16.
+_TOLERANCE = 6e-3
 
 
 def _microseconds(calls: Sequence[Callable[[], object]]) -> list[float]:
@@ -40,19 +43,24 @@ def main() -> None:
     sizes = GpuSizes(1 << 40, 2 << 30, 0, None, 16, 1)
     gpu = GpuKernels(torch.device("cuda:0"), CpuKernels(choose_level(), [-1] * 4, 0), sizes)
     print(torch.cuda.get_device_name())
-    report.print_heading("Rows x columns", "Tokens", "ktserve, us", "cuBLAS, us", "Ratio", "Error")
-    for shape in ((18432, 7168), (7168, 18432)):
-        blocks = random_rows(np.random.default_rng(0), "INT4_128", *shape, 0.01)
-        stored = [StoredTensor("w", Path(), "INT4_128", shape, blocks) for _ in range(_COPIES)]
+    report.print_heading(
+        "Format", "Rows x columns", "Tokens", "ktserve, us", "cuBLAS, us", "Ratio", "Error"
+    )
+    # GPTQ's usual groups, and what a rule that names KLinearMarlin gets.
+    for name, shape in product(("INT4_128", "INT4_256"), ((18432, 7168), (7168, 18432))):
+        blocks = random_rows(np.random.default_rng(0), name, *shape, 0.01)
+        stored = [StoredTensor("w", Path(), name, shape, blocks) for _ in range(_COPIES)]
         values = torch.from_numpy(stored[0].to_floats()).cuda()
         ours, dense = list(map(gpu.load_matrix, stored)), [values.bfloat16() for _ in stored]
         for tokens in (1, 2, 4, 8, 16):
             x = torch.randn(tokens, shape[1], device="cuda")
             error = relative_error(gpu.linear(ours[:1], None, x), x @ values.T)
+            if not error < _TOLERANCE:
+                raise SystemExit(f"{name} is {error:.1%} off its reference")
             times = _microseconds([partial(gpu.linear, [matrix], None, x) for matrix in ours])
             peer = _microseconds([partial(torch.mm, x.bfloat16(), matrix.T) for matrix in dense])
             figures = (report.figure(times), report.figure(peer), report.ratio(peer, times))
-            report.print_row(f"{shape[0]} x {shape[1]}", tokens, *figures, f"{error:.4f}")
+            report.print_row(name, f"{shape[0]} x {shape[1]}", tokens, *figures, f"{error:.4f}")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def launch_format_kernels(format_name):
     shape = MatrixShape(FORMATS[format_name], 256, 2048)
     matrix = Matrix(shape, torch.empty(shape.bytes, dtype=torch.uint8))
     linear.embed(matrix, torch.zeros(1, dtype=torch.int32), 1.0)
-    for tokens in (1, 512):
+    for tokens in (1, 512, *[16] * ("INT4" in format_name)):
         linear.linear([matrix], None, torch.empty(tokens, 2048))
 
 
@@ -90,7 +90,9 @@ def launch_mixers(bits):
         [Matrix(shape, x.view(torch.uint8)) for shape in shapes],
         dirty_pages(cpu, 1, 576, bits),
     )
-    latent.latent_attention(LatentLayer(128, 0.1, x[:, :64], norm, *ups, pages, pages), batch, x, x)
+    for fewest in (2, 256):
+        layer = LatentLayer(128, 0.1, x[:, :64], norm, *ups, pages, pages, fewest)
+        latent.latent_attention(layer, batch, x, x)
     states = torch.empty(1, 32, 128, 128)
     delta.delta_net(DeltaLayer(16, True, x[:4, :8192], x, x, norm, x, states), batch, x, x)
 

@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from ktserve.kernels.cpu.extension import native
+from ktserve.kernels.gpu import linear as gpu_linear
 from ktserve.kernels.gpu.kernels import GpuKernels
 from ktserve.kernels.references import relative_error, routed_experts
 from ktserve.weights.formats import FORMATS
 from tests.devices import (
     HAS_GPU,
     cpu_kernels,
+    gpu_kernels,
     random_experts,
     random_floats,
     random_matrix,
@@ -42,6 +44,18 @@ def test_linear(kernels, format_name):
             assert relative_error(got.cpu() - bias, x @ values.T) < tolerance(
                 kernels, [format_name]
             )
+
+
+@pytest.mark.parametrize("format_name", [name for name in native.formats() if "INT4" in name])
+@pytest.mark.parametrize(("tokens", "heights", "columns"), [(9, [75, 7], 256), (16, [21], 2304)])
+def test_w4a16(monkeypatch, format_name, tokens, heights, columns):
+    monkeypatch.delattr(gpu_linear, "_linear_by_tiles")
+    kernels, x = gpu_kernels(), random_floats(0, tokens, columns)
+    pairs = [random_matrix(rows, format_name, rows, columns) for rows in heights]
+    matrices, bias = [kernels.load_matrix(s) for s, _ in pairs], random_floats(1, sum(heights))
+    got = kernels.linear(matrices, bias.to(kernels.device), x.to(kernels.device)).cpu()
+    expected = x @ torch.cat([values for _, values in pairs]).T
+    assert relative_error(got - bias, expected) < tolerance(kernels, [format_name])
 
 
 @pytest.mark.parametrize("tokens", [2, 70])

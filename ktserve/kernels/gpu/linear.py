@@ -1,11 +1,13 @@
 """out[t] = matrix . x[t] + bias, straight from quantised blocks; and look-ups of rows."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 
+from ktserve.kernels.gpu import w4a16
 from ktserve.kernels.gpu.codebooks import codebooks_on
 from ktserve.kernels.gpu.formats import strip_at, weight_tile
 from ktserve.kernels.gpu.products import (
@@ -20,6 +22,10 @@ from ktserve.kernels.matrices import STRIP_ROWS, Matrix
 
 # Up to this many tokens each read the weights for themselves, mostly from the L2 cache.
 _MOST_STRIP_TOKENS = 8
+# Reading this much takes about as long as the two more launches that W4A16 needs.
+_W4A16_START_BYTES = 8 << 20
+# Past this, one program for each strip is too few to keep memory busy.
+_LONG_ROW = 12288
 
 
 @triton.jit
@@ -184,9 +190,23 @@ def _embed(
     tl.store(out + token.to(tl.int64) * COLUMNS + column, values * scale, column < COLUMNS)
 
 
+def _suits_w4a16(matrices: Sequence[Matrix], tokens: int) -> bool:
+    if tokens > w4a16.MOST_TOKENS or not all(w4a16.covers(m.shape) for m in matrices):
+        return False
+    if tokens > _MOST_STRIP_TOKENS or matrices[0].shape.columns > _LONG_ROW:
+        return True
+    read_again = (tokens - 1) * sum(matrix.shape.bytes for matrix in matrices)
+    return read_again > _W4A16_START_BYTES * len(matrices)
+
+
 def linear(matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
     (tokens, columns), codebooks = x.shape, codebooks_on(x.device)
     out = x.new_empty(tokens, sum(matrix.shape.rows for matrix in matrices))
+    if _suits_w4a16(matrices, tokens):
+        firsts = itertools.accumulate((matrix.shape.rows for matrix in matrices), initial=0)
+        for matrix, first in zip(matrices, firsts, strict=False):
+            w4a16.multiply(matrix, None if bias is None else bias[first:], x, out[:, first:])
+        return out
     if tokens <= _MOST_STRIP_TOKENS and len(matrices) <= 3:
         three = [*matrices, matrices[0], matrices[0]][:3]
         rows = [*(matrix.shape.rows for matrix in matrices), 0, 0][:3]
