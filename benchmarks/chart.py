@@ -1,4 +1,4 @@
-"""Writes the table and plot of docs/performance.md: python -m benchmarks.chart RUNS.json."""
+"""Writes the table and plot of docs/performance.md: python -m benchmarks.chart RUNS.json..."""
 
 import json
 import re
@@ -11,7 +11,8 @@ from typing import Any
 from benchmarks import report
 
 _DOCS = Path(__file__).parents[1] / "docs"
-_LEFT, _UNIT, _ROW = 300, 110, 26
+_LEFT, _UNIT, _ROW = 300, 80, 26
+HEADING = ["Placement", "Job", "ktserve", "llama.cpp", "Ratio", "Cache hits"]
 
 
 def _plot(results: list[dict[str, Any]]) -> str:
@@ -31,17 +32,20 @@ def _plot(results: list[dict[str, Any]]) -> str:
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
 
 
+def cells(result: dict[str, Any]) -> list[str]:
+    runs = result["ktserve"], result["llama.cpp"]
+    figures = (*map(report.figure, runs), report.ratio(*runs), result["hits"])
+    return [result["case"], result["job"], *figures]
+
+
 def _table(results: list[dict[str, Any]]) -> str:
-    rows = [["Placement", "Job", "ktserve", "llama.cpp", "Ratio", "Cache hits"], ["---"] * 6]
-    for result in results:
-        runs = result["ktserve"], result["llama.cpp"]
-        figures = (*map(report.figure, runs), report.ratio(*runs), result["hits"])
-        rows.append([result["case"], result["job"], *figures])
+    rows = [HEADING, ["---"] * len(HEADING), *map(cells, results)]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def main(runs: Path) -> None:
-    results, page = json.loads(runs.read_text())["results"], _DOCS / "performance.md"
+def main(runs: list[Path]) -> None:
+    results = [result for file in runs for result in json.loads(file.read_text())["results"]]
+    page = _DOCS / "performance.md"
     (_DOCS / "hybrid.svg").write_text(_plot(results))
     page.write_text(
         re.sub(r"\| Placement .*\n(\|.*\n)*", _table(results), page.read_text(), count=1)
@@ -49,4 +53,4 @@ def main(runs: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(list(map(Path, sys.argv[1:])))

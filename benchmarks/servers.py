@@ -56,6 +56,27 @@ class Server:
         lines = (line for file in files for line in file.read_text().splitlines())
         return sum(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
 
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(20)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def likeliest(self, prompt: list[int]) -> dict[str, float]:
+        """The log probabilities of the 20 likeliest next tokens, by their text."""
+        body = json.dumps({"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 20})
+        with contextlib.closing(self.connect()) as connection:
+            connection.request(
+                "POST", "/v1/completions", body, {"Content-Type": "application/json"}
+            )
+            scores = json.load(connection.getresponse())["choices"][0]["logprobs"]
+        # llama.cpp answers in the shape of a chat completion.
+        if "content" in scores:
+            return {top["token"]: top["logprob"] for top in scores["content"][0]["top_logprobs"]}
+        return scores["top_logprobs"][0]
+
     def complete(self, prompt: list[int], max_tokens: int, seed: int) -> Timing:
         sampling = {"temperature": 1.0, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "seed": seed}
         stream = {"stream": True, "stream_options": {"include_usage": True}}
@@ -93,12 +114,8 @@ def started(command: list[str], **options: Any) -> Iterator[Server]:
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, **options)
+        server = Server(process, port, Path(log.name))
         try:
-            yield Server(process, port, Path(log.name))
+            yield server
         finally:
-            process.terminate()
-            try:
-                process.wait(20)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+            server.stop()

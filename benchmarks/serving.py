@@ -10,51 +10,23 @@ import json
 import os
 import random
 import re
+import statistics
 import subprocess
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from benchmarks import report
+from benchmarks.chart import HEADING, cells
 from benchmarks.servers import KTSERVE, Server, started
 from benchmarks.synthetic import set_routing
+from benchmarks.workloads import CPU_CASE, HYBRID_CASES, Case, Job
 
-
-class Job(NamedTuple):
-    name: str
-    prompt_tokens: int
-    new_tokens: int = 0  # With none, the prompt is what is timed.
-    streams: int = 1
-
-
-class Case(NamedTuple):
-    name: str
-    our_flags: str
-    peer_flags: str
-    jobs: list[Job]
-    skewed: bool = False
-
-
-_PREFILL, _DECODE = Job("prefill 512", 512), Job("decode", 512, 128)
-_LONG_PREFILL, _FOUR = Job("prefill 8192", 8192), Job("decode, 4 streams", 32, 48, 4)
-_OFFLOADED = "-cmoe -b 8192 -ub 8192"
-_CACHED = f"{_OFFLOADED} --moe-cache-mib 4400"
-_HYBRID_CASES = {
-    "ram": Case(
-        "Experts in RAM",
-        "--gpu_experts 0",
-        _OFFLOADED,
-        [_DECODE, _FOUR, _PREFILL, _LONG_PREFILL, Job("decode at 32K", 32768, 64)],
-    ),
-    "quarter": Case("A quarter in VRAM, uniform", "--gpu_experts 32", _CACHED, [_DECODE]),
-    "skewed": Case("A quarter in VRAM, skewed", "--gpu_experts 32", _CACHED, [_DECODE], True),
-    "vram": Case("All in VRAM", "", "-b 4096 -ub 4096", [_DECODE, _PREFILL, _LONG_PREFILL]),
-    # For 10 layers from benchmarks.families. They take 4 GB of a card, and their 7 of the 58 expert
-    # layers get 3 GB more as their share of 24.
-    "deepseek": Case("DeepSeek-V3", "--gpu_memory_gb 7", _OFFLOADED, [_DECODE, _LONG_PREFILL]),
-}
+# Rounding moves a log probability by about 0.01, and by 0.1 where it tips a tie in a router.
+_MOST_DISAGREEMENT = 0.2
 
 
 def _rate(server: Server, job: Job, seed: int) -> float:
@@ -68,58 +40,105 @@ def _rate(server: Server, job: Job, seed: int) -> float:
     return sum((t.tokens - 1) / (t.last_text - t.first_text) for t in timings)
 
 
-def _compare(case: Case, ours: Server, peer: Server, rounds: int) -> Iterator[dict[str, Any]]:
-    for job in case.jobs:
-        runs: dict[str, list[float]] = {"ktserve": [], "llama.cpp": []}
-        is_long, log_start = job.prompt_tokens > 10000, 0
-        # Round 0 warms both up, and is not counted.
-        for turn in range(1, 2) if is_long else range(rounds + 1):
-            log_start = len(ours.log()) if turn == 1 else log_start
-            for name, server in (("ktserve", ours), ("llama.cpp", peer)):
-                rate = _rate(server, job, turn)
-                runs[name] += [rate] * (turn > 0)
-                # Lets its threads stop spinning.
-                time.sleep(0.1)
-        tallies = re.findall(
-            r"(\d+) in VRAM, (\d+) fetched, (\d+) on the CPU", ours.log()[log_start:]
-        )
-        needed = sum(int(count) for tally in tallies for count in tally)
-        hits = (
-            f"{sum(int(t[0]) for t in tallies) / needed:.0%}" if needed and job.new_tokens else ""
-        )
-        figures = map(report.figure, runs.values())
-        report.print_row(case.name, job.name, *figures, report.ratio(*runs.values()), hits)
-        yield {"case": case.name, "job": job.name, "hits": hits, **runs}
-
-
 def _gpu_query(field: str) -> str:
     command = ["nvidia-smi", "--id=0", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
     return subprocess.check_output(command, text=True).strip()
 
 
-def _run_case(case: Case, arguments: argparse.Namespace, notes: list[str]) -> list[dict[str, Any]]:
-    file, on_gpu = str(arguments.gguf_path), arguments.workload == "hybrid"
-    ours = [*KTSERVE, "--model_path", str(arguments.model_path), "--gguf_path", file]
-    ours += ["--log_level", "debug", *case.our_flags.split()]
-    peer = [arguments.llama_server, "-m", file, "--cache-ram", "0", *case.peer_flags.split()]
-    environment = os.environ | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
-    with contextlib.ExitStack() as stack:
-        servers = []
-        # One after the other, as ktserve measures the machine while it starts.
-        for command in (ours, peer):
-            servers.append(stack.enter_context(started(command, env=environment)))
-            servers[-1].wait_until_ready()
-        results = list(_compare(case, servers[0], servers[1], arguments.rounds))
-        memory = [f"{server.peak_memory() / 1e9:.2f}" for server in servers]
-        note = f"{case.name}: peak RAM {memory[0]} GB against {memory[1]}"
-        if on_gpu:
-            both = int(_gpu_query("memory.used"))
-            servers[1].process.kill()
-            servers[1].process.wait()
-            own = int(_gpu_query("memory.used"))
-            note += f", VRAM {own} MiB against {both - own}"
-        notes.append(". ".join([note, *re.findall("Experts are read.*", servers[0].log())]))
-    return results
+def _hit_rate(log: str) -> str:
+    tallies = re.findall(r"(\d+) in VRAM, (\d+) fetched, (\d+) on the CPU", log)
+    needed = sum(int(count) for tally in tallies for count in tally)
+    return f"{sum(int(tally[0]) for tally in tallies) / needed:.0%}" if needed else ""
+
+
+def _disagreement(one: dict[str, float], other: dict[str, float]) -> float:
+    """Over the first one's five likeliest tokens. One that the other lacks counts as its last."""
+    floor, likeliest = min(other.values()), sorted(one, key=one.__getitem__)[-5:]
+    return statistics.mean(abs(one[token] - other.get(token, floor)) for token in likeliest)
+
+
+class _Run:
+    """One case. Server 0 is ktserve, and the rest are llama.cpp with each choice of flags."""
+
+    def __init__(self, case: Case, arguments: argparse.Namespace) -> None:
+        self._case, self._rounds = case, arguments.rounds
+        self._on_gpu, file = arguments.workload == "hybrid", str(arguments.gguf_path)
+        ours = [*KTSERVE, "--model_path", str(arguments.model_path), "--gguf_path", file]
+        ours += ["--log_level", "debug", *case.our_flags.split()]
+        ours += [] if self._on_gpu else ["--cpu_infer", str(arguments.threads)]
+        peer = [
+            arguments.llama_server,
+            "-m",
+            file,
+            "--cache-ram",
+            "0",
+            "-t",
+            str(arguments.threads),
+        ]
+        self._commands = [ours, *(peer + flags.split() for flags in case.peer_flags)]
+        self._rates: dict[tuple[Job, int], list[float]] = defaultdict(list)
+        self._hits: dict[Job, str] = {}
+        self._answers: dict[int, list[dict[str, float]]] = {}
+        self.notes: list[str] = []
+
+    def measure(self) -> None:
+        numbers = list(range(len(self._commands)))
+        environment = os.environ | ({} if self._on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
+        for group in [numbers] if self._case.together else [[number] for number in numbers]:
+            with contextlib.ExitStack() as stack:
+                servers = {}
+                for n in group:
+                    servers[n] = stack.enter_context(started(self._commands[n], env=environment))
+                    # ktserve measures the machine while it starts, so it starts alone.
+                    servers[group[0]].wait_until_ready()
+                for server in servers.values():
+                    server.wait_until_ready()
+                for job in self._case.jobs:
+                    self._time(job, servers)
+                for number, server in servers.items():
+                    self._finish(number, server)
+
+    def _time(self, job: Job, servers: dict[int, Server]) -> None:
+        ours, log_start = servers.get(0), 0
+        # Round 0 warms up, and is not counted.
+        for turn in range(1, 2) if job.prompt_tokens > 10000 else range(self._rounds + 1):
+            log_start = len(ours.log()) if ours and turn == 1 else log_start
+            for number, server in servers.items():
+                self._rates[job, number] += [_rate(server, job, turn)] * (turn > 0)
+                # Lets its threads stop spinning.
+                time.sleep(0.1)
+        if ours and job.new_tokens:
+            self._hits[job] = _hit_rate(ours.log()[log_start:])
+
+    def _finish(self, number: int, server: Server) -> None:
+        """Takes its answers to three prompts, and its memory."""
+        prompts = [random.Random(seed).choices(range(300, 49000), k=300) for seed in range(3)]
+        self._answers[number] = list(map(server.likeliest, prompts))
+        name = f"llama.cpp {self._case.peer_flags[number - 1]}" if number else "ktserve"
+        note = f"{self._case.name}, {name}: peak RAM {server.peak_memory() / 1e9:.2f} GB"
+        if self._on_gpu:
+            before = int(_gpu_query("memory.used"))
+            server.stop()
+            note += f", VRAM {before - int(_gpu_query('memory.used'))} MiB"
+        rates = [report.figure(self._rates[job, number]) for job in self._case.jobs]
+        self.notes.append(
+            ". ".join([note, *rates, *re.findall("Experts are read.*", server.log())])
+        )
+
+    def agrees(self) -> bool:
+        """Whether the answers match, and would be seen not to if the prompts were swapped."""
+        ours, theirs = self._answers[0], self._answers[1]
+        apart = statistics.median(map(_disagreement, ours, theirs))
+        swapped = statistics.median(map(_disagreement, ours, [*theirs[1:], theirs[0]]))
+        note = f"log probabilities differ by {apart:.3f}, or {swapped:.3f} with prompts swapped"
+        self.notes.append(f"{self._case.name}: {note}")
+        return apart < _MOST_DISAGREEMENT < swapped
+
+    def results(self) -> Iterator[dict[str, Any]]:
+        for job in self._case.jobs:
+            ours, *peers = (self._rates[job, number] for number in range(len(self._commands)))
+            row = {"case": self._case.name, "job": job.name, "hits": self._hits.get(job, "")}
+            yield row | {"ktserve": ours, "llama.cpp": max(peers, key=statistics.median)}
 
 
 def main() -> None:
@@ -129,40 +148,36 @@ def main() -> None:
     parser.add_argument("--model_path", type=Path, required=True)
     parser.add_argument("--gguf_path", type=Path)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument(
-        "--cases", nargs="+", choices=_HYBRID_CASES, default=list(_HYBRID_CASES)[:-1]
-    )
+    parser.add_argument("--cases", nargs="+", choices=HYBRID_CASES, default=list(HYBRID_CASES)[:-1])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="where to save every run")
     arguments = parser.parse_args()
     arguments.gguf_path = arguments.gguf_path or next(arguments.model_path.glob("*.gguf"))
-    threads, hardware = arguments.threads, report.cpu_name()
-    if arguments.workload == "cpu":
-        flags = (f"--cpu_infer {threads} --cache_lens 4096", f"-t {threads} -c 4096 -np 1")
-        cases = [
-            Case(
-                "CPU only",
-                *flags,
-                [_PREFILL, Job("decode", 16, 128), _DECODE._replace(name="decode after 512")],
-            )
-        ]
-    else:
+    hardware, cases = report.cpu_name(), [CPU_CASE]
+    if arguments.workload == "hybrid":
         hardware += f", {_gpu_query('name')}"
-        shared = f" -ngl 99 -fa on -lm none -t {threads} -c 40960 -np 4 -kvu"
-        chosen = [_HYBRID_CASES[name] for name in arguments.cases]
-        cases = [case._replace(peer_flags=case.peer_flags + shared) for case in chosen]
+        cases = [HYBRID_CASES[name] for name in arguments.cases]
     print(hardware)
-    report.print_heading("Placement", "Job", "ktserve", "llama.cpp", "Ratio", "Cache hits")
+    report.print_heading(*HEADING)
     results: list[dict[str, Any]] = []
     notes: list[str] = []
+    wrong: list[str] = []
     for case in cases:
-        if arguments.workload == "hybrid" and case.name != "DeepSeek-V3":
+        if case.skewed is not None:
             set_routing(arguments.gguf_path, case.skewed)
-        results += _run_case(case, arguments, notes)
+        run = _Run(case, arguments)
+        run.measure()
+        for result in run.results():
+            report.print_row(*cells(result))
+            results.append(result)
+        wrong += [] if run.agrees() else [case.name]
+        notes += run.notes
         if arguments.json:
             saved = {"hardware": hardware, "results": results, "notes": notes}
             arguments.json.write_text(json.dumps(saved, indent=1))
     print("", *notes, sep="\n")
+    if wrong:
+        raise SystemExit(f"The servers' answers differ: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

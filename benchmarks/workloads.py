@@ -1,0 +1,61 @@
+"""The cases that benchmarks.serving times, with each side's flags."""
+
+from typing import NamedTuple
+
+
+class Job(NamedTuple):
+    name: str
+    prompt_tokens: int
+    new_tokens: int = 0  # With none, the prompt is what is timed.
+    streams: int = 1
+
+
+class Case(NamedTuple):
+    name: str
+    our_flags: str
+    peer_flags: list[str]  # Every choice is timed, and each job counts its best.
+    jobs: list[Job]
+    skewed: bool | None = False  # None for a file whose routing cannot be set.
+    together: bool = True  # Whether RAM holds every server at once, so that they can take turns.
+
+
+_PREFILL, _DECODE = Job("prefill 512", 512), Job("decode", 512, 128)
+_LONG_PREFILL, _FOUR = Job("prefill 8192", 8192), Job("decode, 4 streams", 32, 48, 4)
+_ON_GPU = "-ngl 99 -fa on -lm none -np 4 -kvu"
+_OFFLOADED = f"{_ON_GPU} -c 40960 -cmoe -b 8192 -ub 8192"
+_CACHED = [f"{_OFFLOADED} --moe-cache-mib 4400 --moe-cache-cpu-share {s}" for s in (0, 0.4, 0.7)]
+_DEEPSEEK = f"{_ON_GPU} -c 9216 -cmoe -b 8192"
+
+CPU_CASE = Case(
+    "CPU only",
+    "--cache_lens 4096",
+    ["-c 4096 -np 1"],
+    [_PREFILL, Job("decode", 16, 128), _DECODE._replace(name="decode after 512")],
+    skewed=None,
+)
+HYBRID_CASES = {
+    "ram": Case(
+        "Experts in RAM",
+        "--gpu_experts 0",
+        [_OFFLOADED],
+        [_DECODE, _FOUR, _PREFILL, _LONG_PREFILL, Job("decode at 32K", 32768, 64)],
+    ),
+    "quarter": Case("A quarter in VRAM, uniform", "--gpu_experts 32", _CACHED, [_DECODE]),
+    "skewed": Case("A quarter in VRAM, skewed", "--gpu_experts 32", _CACHED, [_DECODE], True),
+    "vram": Case(
+        "All in VRAM",
+        "",
+        [f"{_ON_GPU} -c 40960 -b 4096 -ub 4096"],
+        [_DECODE, _PREFILL, _LONG_PREFILL],
+    ),
+    # For 10 layers from benchmarks.families. They take 4 GB of a card, and their 7 of the 58 expert
+    # layers get 3 GB more as their share of 24.
+    "deepseek": Case(
+        "DeepSeek-V3",
+        "--gpu_memory_gb 7 --cache_lens 9216",
+        [f"{_DEEPSEEK} -ub 1024"],
+        [_DECODE, _LONG_PREFILL],
+        skewed=None,
+        together=False,
+    ),
+}
