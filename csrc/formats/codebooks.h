@@ -14,8 +14,9 @@ struct alignas(64) Codebooks {
   uint16_t iq2_xxs[256];
   uint16_t iq2_xs[512];
   uint16_t iq2_s[1024];
-  uint16_t iq3_xxs[256];
   uint16_t iq3_s[512];
+  // Last, as the longer ones may be read a word at a time.
+  uint16_t iq3_xxs[256];
 };
 
 inline Codebooks codebooks;

@@ -121,7 +121,7 @@ struct IQ3_S : Block {
 // IQ1 values are -1, 0 or 1, shifted up by an eighth, or down if `lowered`. Codes count eighths.
 KT_INLINE Words shifted_codes(Words both, int half, Ints lowered) {
   const Words eighths = both << (half ? 1 : 3) & 0x18181818;
-  return lowered != 0 ? eighths : eighths + 0x02020202;
+  return eighths + (Words(lowered - 1) & 0x02020202);
 }
 
 // half factor, 32 low index bytes; then for each group 16 bits: 4 x 3 of index, 3 of scale, a shift

@@ -11,6 +11,13 @@ namespace {
 
 constexpr int kRegisterRows = 8;
 
+// Processors with AMX do. Earlier Intel ones are slowed by a security fix, and AMD's use microcode.
+#ifdef KT_LEVEL_amx
+constexpr bool kGathersQuickly = true;
+#else
+constexpr bool kGathersQuickly = false;
+#endif
+
 KT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 KT_INLINE Floats low_halves(Words bits) {
@@ -63,7 +70,10 @@ KT_INLINE Words permute_pairs(const uint16_t* table, Ints indices) {
 
 template <int kEntries>
 KT_INLINE Words gather(const uint16_t (&table)[kEntries], Ints indices) {
-  if constexpr (kEntries <= 1024) {
+  if constexpr (kGathersQuickly && kEntries > 256) {
+    // Reads two bytes past the last entry.
+    return Words(_mm512_i32gather_epi32(__m512i(indices), table, 2)) & 0xFFFF;
+  } else if constexpr (kEntries <= 1024) {
     const Words pairs = permute_pairs<kEntries>(table, indices);
     return (indices & 1) != 0 ? pairs >> 16 : pairs & 0xFFFF;
   } else {

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 # In the order of csrc/formats/codebooks.h. IQ1_M shares the first.
-CODEBOOKS = ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+CODEBOOKS = ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_S", "IQ3_XXS")
 
 
 def codebook(name: str) -> np.ndarray:
