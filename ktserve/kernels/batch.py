@@ -36,7 +36,7 @@ class Batch:
         )
 
     def pieces(self, size: int) -> Iterator[tuple[slice, "Batch"]]:
-        """Consecutive steps of at most `size` tokens that do the same, for layers without states."""
+        """Steps of at most `size` tokens that do the same in turn, for layers without states."""
         starts = list(itertools.accumulate(map(len, self.spans), initial=0))
         for first in range(0, self.tokens, size):
             rows = slice(first, first + size)

@@ -249,7 +249,7 @@ def _fit_chunk(
     sequences: int,
     default: int,
 ) -> int:
-    """Halves the chunk until its workspace leaves as much again, or the KV cache that was asked for.
+    """Halves the chunk until its workspace leaves as much again, or the KV cache asked for.
 
     Experts in RAM cross PCIe once for every chunk, so no other use of that memory pays as well.
     """

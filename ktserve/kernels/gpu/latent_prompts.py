@@ -59,25 +59,26 @@ def _expand(
     turned = load_vectors(cache, slot, RANK + turning, RANK + ROTATED, BITS)
     tl.store(expanded + PLAIN + turning, turned)
 
-    keys = tl.zeros((POSITIONS, _block(PLAIN)), tl.float32)
+    # Weights are the left operand: on Hopper, Triton cannot compile an unpacked tile on the right.
+    keys = tl.zeros((_block(PLAIN), POSITIONS), tl.float32)
     for first in range(0, RANK, STEP):
         latents = load_vectors(cache, slot, first + step[None, :], RANK + ROTATED, BITS)
         strips = strip_at(key_up, codebooks, (head * RANK + first) // 16, PLAIN, KEY_FORMAT)
         rows = step // 16, step % 16
         tile = weight_tile(strips, rows, PLAIN, 0, KEY_FORMAT, _block(PLAIN), tl.float16)
-        keys = tl.dot(latents, tile, keys)
+        keys = tl.dot(tl.trans(tile), tl.trans(latents), keys)
     column = tl.arange(0, _block(PLAIN))[None, :]
-    tl.store(expanded + column, keys, column < PLAIN)
+    tl.store(expanded + column, tl.trans(keys), column < PLAIN)
 
     dim = tl.arange(0, _block(VALUE))
-    values = tl.zeros((POSITIONS, _block(VALUE)), tl.float32)
+    values = tl.zeros((_block(VALUE), POSITIONS), tl.float32)
     for first in range(0, RANK, STEP):
         latents = load_vectors(cache, slot, first + step[None, :], RANK + ROTATED, BITS)
         strips = strip_at(value_up, codebooks, head * VALUE // 16, RANK, VALUE_FORMAT)
         dims = tl.minimum(dim // 16, VALUE // 16 - 1), dim % 16
         weights = weight_tile(strips, dims, RANK, first, VALUE_FORMAT, STEP, tl.float16)
-        values = tl.dot(latents, tl.trans(weights), values)
-    tl.store(expanded + PLAIN + ROTATED + dim[None, :], values, dim[None, :] < VALUE)
+        values = tl.dot(weights, tl.trans(latents), values)
+    tl.store(expanded + PLAIN + ROTATED + dim[None, :], tl.trans(values), dim[None, :] < VALUE)
 
 
 @triton.jit
