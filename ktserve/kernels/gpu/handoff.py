@@ -18,6 +18,7 @@ _LAYER = tl.constexpr(native.LAYER)
 _TOKENS = tl.constexpr(native.TOKENS)
 _POSTED = tl.constexpr(native.POSTED)
 _TIMED_OUT = tl.constexpr(native.TIMED_OUT)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 # A poll crosses PCIe and takes one or two microseconds, so this is ten seconds or more.
 PATIENCE_POLLS = 10_000_000
@@ -28,9 +29,22 @@ _FORCED_FETCH_PERIOD = tl.constexpr(13)
 
 @triton.jit
 def _post(control: tl.tensor, request: tl.tensor) -> None:
+    """A store and no atomic exchange, as PCIe need not carry atomic operations to RAM."""
     tl.debug_barrier()
     if request is not None:
-        tl.atomic_xchg(control + _POSTED + tl.program_id(0), request, sem="release", scope="sys")
+        flag = control + _POSTED + tl.program_id(0)
+        if _INTERPRETED:
+            tl.store(flag, request)
+        else:
+            tl.inline_asm_elementwise(
+                "{.reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
+                " @first st.release.sys.global.b32 [$1], $2;}",
+                "=&r,l,r",
+                [flag.to(tl.int64), request],
+                tl.int32,
+                is_pure=False,
+                pack=1,
+            )
 
 
 @triton.jit(do_not_specialize=["layer", "in_ram", "staging", "slots"])
