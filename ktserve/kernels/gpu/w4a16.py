@@ -16,7 +16,9 @@ from ktserve.kernels.matrices import Matrix, MatrixShape
 
 MOST_TOKENS = 16
 _STEP_COLUMNS = 128
-TUNING = {"rows": 64, "programs": 768, "warps": 4, "stages": 3, "step": 128}
+# The rows of a tile, and about how many programs an H100 runs at once with that format's registers.
+_TILINGS = {"INT4_128": (128, 450), "INT4_256": (64, 900)}
+_OTHER_TILING = (64, 768)
 
 
 def covers(shape: MatrixShape) -> bool:
@@ -133,7 +135,6 @@ def _multiply_splits(
     FORMAT: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = block_columns(FORMAT)
     first, split, splits = tl.program_id(0) * TILE_ROWS, tl.program_id(1), tl.num_programs(1)
@@ -149,7 +150,7 @@ def _multiply_splits(
     inputs += token * WIDTH + tl.arange(0, WIDTH)[:, None]
     total = tl.zeros((TILE_ROWS, 16), tl.float32)
     start, end = COLUMNS // STEP * split // splits, COLUMNS // STEP * (split + 1) // splits
-    for step in tl.range(start, end, num_stages=STAGES):
+    for step in tl.range(start, end, num_stages=3):
         for part in tl.static_range(STEP // WIDTH):
             index = step * (STEP // WIDTH) + part
             at, x = index * block_words(FORMAT), tl.load(inputs + index * 16 * WIDTH)
@@ -181,15 +182,13 @@ def _add_splits(
 def multiply(matrix: Matrix, bias: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor) -> None:
     """`out` may be some columns of a wider tensor."""
     (tokens, columns), rows, block = x.shape, matrix.shape.rows, matrix.shape.format
-    step = max(TUNING["step"], block.columns)
-    tiles, steps = triton.cdiv(rows, TUNING["rows"]), columns // step
-    splits = max(1, min(TUNING["programs"] // tiles, steps // 4, 16))
+    tile_rows, programs = _TILINGS.get(block.name, _OTHER_TILING)
+    tiles, step = triton.cdiv(rows, tile_rows), max(_STEP_COLUMNS, block.columns)
+    splits = max(1, min(programs // tiles, columns // step // 4, 16))
     inputs = x.new_empty(MOST_TOKENS * columns, dtype=operand_dtype(matrix.shape))
     parts = x.new_empty(tokens, splits, rows)
     _prepare_inputs[(len(inputs) // 512,)](x, inputs, tokens, columns, block.columns, 512)
     _multiply_splits[tiles, splits](
-        *(matrix.data, inputs, parts, tokens, rows, columns, block.name),
-        *(TUNING["rows"], step, TUNING["stages"]),
-        num_warps=TUNING["warps"],
+        matrix.data, inputs, parts, tokens, rows, columns, block.name, tile_rows, step
     )
     _add_splits[triton.cdiv(rows, 512), tokens](parts, bias, out, out.stride(0), rows, splits, 512)
