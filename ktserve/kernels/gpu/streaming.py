@@ -21,6 +21,8 @@ from ktserve.kernels.staging import RING_SEGMENTS, segment_bytes
 
 # The next layer's experts are copied ahead of its routing if this layer used this share of its own.
 _NEARLY_ALL = 0.9
+# A CPU that would save less is so much slower than PCIe that a small misjudgement costs more.
+_LEAST_CPU_SAVING = 0.12
 
 
 @dataclass(eq=False)
@@ -164,7 +166,8 @@ class Streamer:
         # Using the CPU at all sends the inputs down before it starts, and its sums back up after.
         trip = (taken > 0) * input_bytes / self._rates.pcie
         copying = (backlog + len(candidates) - taken) * size / self._rates.pcie
-        best = int(np.argmin(np.maximum(predicted * self.cpu_slowness + trip, copying) + trip))
+        seconds = np.maximum(predicted * self.cpu_slowness + trip, copying) + trip
+        best = int(np.argmin(seconds)) if min(seconds) < (1 - _LEAST_CPU_SAVING) * seconds[0] else 0
         return candidates[:best], float(predicted[best])
 
     def _divide(self, size: int, experts: np.ndarray) -> list[tuple[_Segment, np.ndarray]]:
