@@ -87,9 +87,9 @@ def print_rate(llm: LLM, job: str) -> None:
 def print_vram() -> None:
     """Counts the whole card, so nothing else may use it, and no profiler may have started."""
     free, total = torch.cuda.mem_get_info()
-    peak = total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
-    retries = torch.cuda.memory_stats()["num_alloc_retries"]
-    print(f"Peak VRAM {peak / 1e9:.2f} GB; the allocator emptied its cache {retries} times")
+    own = total - free - torch.cuda.memory_reserved()
+    peak = own + torch.cuda.max_memory_reserved()
+    print(f"Peak VRAM {peak / 1e9:.2f} GB, of which CUDA itself has {own / 1e9:.2f}")
 
 
 def profile(llm: LLM, job: str, trace: Path | None) -> None:

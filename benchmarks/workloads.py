@@ -48,12 +48,16 @@ HYBRID_CASES = {
         [f"{_ON_GPU} -c 40960 -b 4096 -ub 4096"],
         [_DECODE, _PREFILL, _LONG_PREFILL],
     ),
-    # For 10 layers from benchmarks.families. They take 4 GB of a card, and their 7 of the 58 expert
-    # layers get 3 GB more as their share of 24.
+    # For 10 layers from benchmarks.families. The whole model has 11.3 GB of a 24 GB card for its
+    # expert cache, and these get 7/58 of that beside their own weights, KV cache and workspace.
     "deepseek": Case(
         "DeepSeek-V3",
-        "--gpu_memory_gb 7 --cache_lens 9216",
-        [f"{_DEEPSEEK} -ub 1024"],
+        "--gpu_memory_gb 7.9 --cache_lens 9216",
+        # Neither is held to that VRAM: the first is for decode, and the second for prefill.
+        [
+            f"{_DEEPSEEK} -ub 2048 --moe-cache-mib 1300 --moe-cache-cpu-share 0.7",
+            f"{_DEEPSEEK} -ub 8192",
+        ],
         [_DECODE, _LONG_PREFILL],
         skewed=None,
         together=False,

@@ -20,7 +20,7 @@ from ktserve.weights.checkpoint import Checkpoint
 from ktserve.weights.tensors import StoredTensor
 
 # Left for the CUDA context, loaded kernels and graphs, and for the interpreter on the host.
-GPU_RESERVE = 600_000_000
+GPU_RESERVE = 900_000_000
 HOST_RESERVE = 1_000_000_000
 _MOST_DEFAULT_KV_TOKENS = 65536
 
