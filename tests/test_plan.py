@@ -58,6 +58,14 @@ def test_deepseek_v3_on_one_card(plan):
 
 
 @needs_real_data
+def test_a_cap_covers_cuda_itself_and_a_long_chunk_comes_before_the_cache(command):
+    flags = ["--assume_gpus", 80, *MACHINE, "--gpu_memory_gb", 16, "--cache_lens", 9216]
+    text, _ = command("plan", DATA / "configs/DeepSeek-V3.json", *flags)
+    assert "in chunks of 8192" in text
+    assert re.search(r"^cuda:0 .* 0\.90 +16\.00 +16\.00", text, re.MULTILINE)
+
+
+@needs_real_data
 def test_what_does_not_fit_says_what_would(command):
     config = ["--model_path", DATA / "configs/DeepSeek-V3.json", "--assume_ram_speed", 50]
     text, failure = command(*config, "--dry-run", "--assume_gpus", 24, "--assume_ram", 256)
