@@ -3,7 +3,7 @@
 python -m benchmarks.formats --llama_bench PATH [--formats Q4_K IQ2_XXS]
 
 The model is little but expert layers of Qwen3-30B-A3B's shape: it has two attention heads and a
-tiny vocabulary. Both sides run it in their own process, on random tokens.
+tiny vocabulary. The two sides take turns on it, with random tokens.
 """
 
 import argparse
@@ -23,25 +23,32 @@ from ktserve.kernels.cpu.extension import choose_level, native
 from ktserve.llm import LLM
 from ktserve.weights.formats import OWN_FORMATS
 
-_ROUNDS, _NEW_TOKENS, _VOCABULARY = 3, 64, 512
+_NEW_TOKENS, _VOCABULARY = 64, 512
+_JOBS = ((512, 1), (1, _NEW_TOKENS))
 
 
-def _ours(file: Path, threads: int) -> list[list[float]]:
-    llm = LLM(file.parent, gguf_path=file, cpu_infer=threads, cache_lens=1024, max_batch_size=1)
-
-    def rate(prompt_tokens: int, new_tokens: int) -> float:
-        prompt, start = random.choices(range(_VOCABULARY), k=prompt_tokens), time.perf_counter()
-        llm.generate([prompt], max_tokens=new_tokens, ignore_eos=True)
-        return max(prompt_tokens, new_tokens) / (time.perf_counter() - start)
-
-    jobs = ((512, 1), (1, _NEW_TOKENS))
-    return [[rate(*job) for _ in range(1 + _ROUNDS)][1:] for job in jobs]
+def _our_rate(llm: LLM, prompt_tokens: int, new_tokens: int) -> float:
+    prompt, start = random.choices(range(_VOCABULARY), k=prompt_tokens), time.perf_counter()
+    llm.generate([prompt], max_tokens=new_tokens, ignore_eos=True)
+    return max(prompt_tokens, new_tokens) / (time.perf_counter() - start)
 
 
-def _peer(program: str, file: Path, threads: int) -> list[list[float]]:
-    flags = f"-t {threads} -p 512 -n {_NEW_TOKENS} -r {_ROUNDS} -ngl 0 -lm none -o json".split()
+def _peer_rates(program: str, file: Path, threads: int) -> list[float]:
+    """llama-bench warms up by itself."""
+    flags = f"-t {threads} -p 512 -n {_NEW_TOKENS} -r 1 -ngl 0 -lm none -o json".split()
     output = subprocess.check_output([program, "-m", file, *flags], stderr=subprocess.DEVNULL)
-    return [result["samples_ts"] for result in json.loads(output)]
+    return [result["avg_ts"] for result in json.loads(output)]
+
+
+def _compare(file: Path, arguments: argparse.Namespace) -> list[str]:
+    threads, ours, theirs = arguments.threads, [], []
+    llm = LLM(file.parent, gguf_path=file, cpu_infer=threads, cache_lens=1024, max_batch_size=1)
+    _our_rate(llm, 512, 2)
+    for _ in range(arguments.rounds):
+        theirs.append(_peer_rates(arguments.llama_bench, file, threads))
+        ours.append([_our_rate(llm, *job) for job in _JOBS])
+    pairs = zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True)
+    return [cell for pair in pairs for cell in (*map(report.figure, pair), report.ratio(*pair))]
 
 
 def main() -> None:
@@ -49,6 +56,7 @@ def main() -> None:
     parser.add_argument("--llama_bench", required=True)
     parser.add_argument("--formats", nargs="+", default=native.formats())
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     print(f"{report.cpu_name()}; {arguments.threads} threads, {choose_level()}")
@@ -61,10 +69,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             file = write_model(Path(folder), shape)
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                ours = process.submit(_ours, file, arguments.threads).result()
-            pairs = zip(ours, _peer(arguments.llama_bench, file, arguments.threads), strict=True)
-            cells = ((*map(report.figure, pair), report.ratio(*pair)) for pair in pairs)
-            report.print_row(name, *(cell for three in cells for cell in three))
+                report.print_row(name, *process.submit(_compare, file, arguments).result())
 
 
 if __name__ == "__main__":
