@@ -6,8 +6,8 @@
 //
 // `factor` and `min_factor` are floats; `scale` and `min` are integers that fit in 16 bits, as does
 // scale * (code - bias). `codes(group, word)` gives four neighbouring codes, one a byte. A block
-// with a single group has no scale(), and its min() is 1. Each lane is a different row. Where two
-// words share a look-up, `entry(group, run)` makes it, and `codes` is given the result.
+// with a single group has no scale(), and its min() is 1. Each lane is a different row. A format
+// with a `kCodebook` gives each run's `index(group, run)`, and `codes` gets the values found there.
 #pragma once
 
 #include "formats/layout.h"
@@ -22,7 +22,6 @@ struct Shape {
   int max_code;
   int bias = 0;
   bool has_min = false;
-  bool has_codebook = false;
   int max_scale = 0;  // Given only if scales are never negative, and small.
 
   int groups = columns / group_columns;
@@ -65,38 +64,6 @@ struct Block {
     return moved & (((1u << count) - 1) << to) * 0x01010101u;
   }
 };
-
-// Calls body(g) for each group. Unrolled, the look-ups of codebooks outgrow a core's decoded cache.
-template <Shape kShape, class Body>
-KT_INLINE void for_each_group(const Body& body) {
-  if constexpr (kShape.has_codebook) {
-    KT_NO_UNROLL
-    for (unsigned g = 0; g < kShape.groups; ++g) body(g);
-  } else {
-    KT_UNROLL
-    for (int g = 0; g < kShape.groups; ++g) body(g);
-  }
-}
-
-// All loads come before any store, so the compiler can share the work that words have in common.
-template <class Source>
-KT_INLINE void read_codes(const Source& source, int group,
-                          Words (&codes)[Source::kShape.group_words]) {
-  Words unpacked[Source::kShape.group_words];
-  KT_UNROLL
-  for (int w = 0; w < Source::kShape.group_words; w += 2) {
-    if constexpr (requires { source.entry(group, 0); }) {
-      const Words entry = source.entry(group, w / 2);
-      unpacked[w] = source.codes(group, w, entry);
-      unpacked[w + 1] = source.codes(group, w + 1, entry);
-    } else {
-      unpacked[w] = source.codes(group, w);
-      unpacked[w + 1] = source.codes(group, w + 1);
-    }
-  }
-  KT_UNROLL
-  for (int w = 0; w < Source::kShape.group_words; ++w) codes[w] = unpacked[w];
-}
 
 }  // namespace
 }  // namespace kt

@@ -19,17 +19,9 @@ struct IQ4_XS : Block {
   }
 };
 
-// The entry's nibbles, one a byte.
-template <int kEntries>
-KT_INLINE Words levels(const uint16_t (&codebook)[kEntries], Ints index) {
-  const Words entry = gather(codebook, index);
-  return (entry | entry << 12) & 0x0F0F0F0F;
-}
-
-// 64 plus or minus each level's magnitude, by nibble `nibble` of `signs`.
-KT_INLINE Words signed_codes(const ByteTable& magnitudes, Words levels, Words signs, int nibble) {
-  const Words magnitude = look_up(magnitudes, levels);
-  return select_by_bits(signs, nibble, 0x40404040 - magnitude, 0x40404040 + magnitude);
+// 64 plus or minus each magnitude, by nibble `nibble` of `signs`.
+KT_INLINE Words signed_codes(Words magnitudes, Words signs, int nibble) {
+  return select_by_bits(signs, nibble, 0x40404040 - magnitudes, 0x40404040 + magnitudes);
 }
 
 // Sets the top bit of each byte so that the byte has an even number of ones.
@@ -44,115 +36,105 @@ KT_INLINE Words spread_signs(Words packed) {
   return with_parity((pairs & 0x007F007F) | (pairs << 1 & 0x7F007F00));
 }
 
-// By nibble, for the first and the second half of a run.
-constexpr ByteTable kTwoBitMagnitudes[2] = {{8, 25, 43, 0, 8, 25, 43, 0, 8, 25, 43},
-                                            {8, 8, 8, 0, 25, 25, 25, 0, 43, 43, 43}};
-
 // half factor; then for each group 4 indices, and a word of 28 sign bits under a 4-bit scale
 struct IQ2_XXS : Block {
-  static constexpr Shape kShape{
-      .columns = 256, .group_columns = 32, .max_code = 107, .bias = 64, .has_codebook = true};
+  static constexpr const auto& kCodebook = codebooks.iq2_xxs;
+  static constexpr Shape kShape{.columns = 256, .group_columns = 32, .max_code = 107, .bias = 64};
   KT_INLINE Floats factor() const { return half(0) * 0.125f; }
   KT_INLINE Ints scale(int g) const { return 2 * bits(6 + 8 * g, 28, 4) + 1; }
-  KT_INLINE Words entry(int g, int run) const {
-    return levels(codebooks.iq2_xxs, bits(2 + 8 * g, 8 * run, 8));
-  }
+  KT_INLINE Ints index(int g, int run) const { return bits(2 + 8 * g, 8 * run, 8); }
   KT_INLINE Words codes(int g, int w, Words found) const {
-    return signed_codes(kTwoBitMagnitudes[w % 2], found, spread_signs(word(6 + 8 * g)), w);
+    return signed_codes(found, spread_signs(word(6 + 8 * g)), w);
   }
 };
 
 // half factor, 32 times a 9-bit index under 7 sign bits, 16 nibble scales
 struct IQ2_XS : Block {
-  static constexpr Shape kShape{
-      .columns = 256, .group_columns = 16, .max_code = 107, .bias = 64, .has_codebook = true};
+  static constexpr const auto& kCodebook = codebooks.iq2_xs;
+  static constexpr Shape kShape{.columns = 256, .group_columns = 16, .max_code = 107, .bias = 64};
   KT_INLINE Floats factor() const { return half(0) * 0.125f; }
   KT_INLINE Ints scale(int g) const { return 2 * bits(66, 4 * g, 4) + 1; }
-  KT_INLINE Words entry(int g, int run) const {
-    return levels(codebooks.iq2_xs, bits(2 + 4 * g, 16 * run, 9));
-  }
+  KT_INLINE Ints index(int g, int run) const { return bits(2 + 4 * g, 16 * run, 9); }
   KT_INLINE Words codes(int g, int w, Words found) const {
     const Words signs = with_parity(word(2 + 4 * g) >> 9 & 0x007F007F);
-    return signed_codes(kTwoBitMagnitudes[w % 2], found, signs, w / 2 * 4 + w % 2);
+    return signed_codes(found, signs, w / 2 * 4 + w % 2);
   }
 };
 
 // half factor, 32 low index bytes, 256 sign bits, 32 high index bit pairs, 16 nibble scales
 struct IQ2_S : Block {
-  static constexpr Shape kShape{
-      .columns = 256, .group_columns = 16, .max_code = 107, .bias = 64, .has_codebook = true};
+  static constexpr const auto& kCodebook = codebooks.iq2_s;
+  static constexpr Shape kShape{.columns = 256, .group_columns = 16, .max_code = 107, .bias = 64};
   KT_INLINE Floats factor() const { return half(0) * 0.125f; }
   KT_INLINE Ints scale(int g) const { return 2 * bits(74, 4 * g, 4) + 1; }
-  KT_INLINE Words entry(int g, int run) const {
-    return levels(codebooks.iq2_s, bits(2, 16 * g + 8 * run, 8) | bits(66, 4 * g + 2 * run, 2)
-                                                                      << 8);
+  KT_INLINE Ints index(int g, int run) const {
+    return bits(2, 16 * g + 8 * run, 8) | bits(66, 4 * g + 2 * run, 2) << 8;
   }
   KT_INLINE Words codes(int g, int w, Words found) const {
-    return signed_codes(kTwoBitMagnitudes[w % 2], found, word(34 + g / 2 * 4), g % 2 * 4 + w);
+    return signed_codes(found, word(34 + g / 2 * 4), g % 2 * 4 + w);
   }
 };
 
 // half factor, 64 indices, then for each group a word as in IQ2_XXS
 struct IQ3_XXS : Block {
-  static constexpr Shape kShape{
-      .columns = 256, .group_columns = 32, .max_code = 126, .bias = 64, .has_codebook = true};
-  static constexpr ByteTable kMagnitudes = {4, 12, 20, 28, 36, 44, 52, 62};
+  static constexpr const auto& kCodebook = codebooks.iq3_xxs;
+  static constexpr Shape kShape{.columns = 256, .group_columns = 32, .max_code = 126, .bias = 64};
   KT_INLINE Floats factor() const { return half(0) * 0.25f; }
   KT_INLINE Ints scale(int g) const { return 2 * bits(66 + 4 * g, 28, 4) + 1; }
-  KT_INLINE Words codes(int g, int w) const {
-    const Words found = levels(codebooks.iq3_xxs, bits(2 + 8 * g, 8 * w, 8));
-    return signed_codes(kMagnitudes, found, spread_signs(word(66 + 4 * g)), w);
+  KT_INLINE Ints index(int g, int run) const { return bits(2 + 8 * g, 8 * run, 8); }
+  KT_INLINE Words codes(int g, int w, Words found) const {
+    return signed_codes(found, spread_signs(word(66 + 4 * g)), w);
   }
 };
 
 // half factor, 64 low index bytes, 64 high index bits, 256 sign bits, 8 nibble scales
 struct IQ3_S : Block {
-  static constexpr Shape kShape{
-      .columns = 256, .group_columns = 32, .max_code = 79, .bias = 64, .has_codebook = true};
-  static constexpr ByteTable kMagnitudes = {1, 3, 5, 7, 9, 11, 13, 15};
+  static constexpr const auto& kCodebook = codebooks.iq3_s;
+  static constexpr Shape kShape{.columns = 256, .group_columns = 32, .max_code = 79, .bias = 64};
   KT_INLINE Floats factor() const { return half(0); }
   KT_INLINE Ints scale(int g) const { return 2 * bits(106, 4 * g, 4) + 1; }
-  KT_INLINE Words codes(int g, int w) const {
-    const Ints index = bits(2 + 8 * g, 8 * w, 8) | bits(66, 8 * g + w, 1) << 8;
-    return signed_codes(kMagnitudes, levels(codebooks.iq3_s, index), word(74 + 4 * g), w);
+  KT_INLINE Ints index(int g, int run) const {
+    return bits(2 + 8 * g, 8 * run, 8) | bits(66, 8 * g + run, 1) << 8;
+  }
+  KT_INLINE Words codes(int g, int w, Words found) const {
+    return signed_codes(found, word(74 + 4 * g), w);
   }
 };
 
 // IQ1 values are -1, 0 or 1, shifted up by an eighth, or down if `lowered`. Codes count eighths.
-KT_INLINE Words shifted_codes(Words both, int half, Ints lowered) {
-  const Words eighths = both << (half ? 1 : 3) & 0x18181818;
+KT_INLINE Words shifted_codes(Words eighths, Ints lowered) {
   return eighths + (Words(lowered - 1) & 0x02020202);
 }
 
 // half factor, 32 low index bytes; then for each group 16 bits: 4 x 3 of index, 3 of scale, a shift
 struct IQ1_S : Block {
-  static constexpr Shape kShape{
-      .columns = 256, .group_columns = 32, .max_code = 18, .bias = 9, .has_codebook = true};
+  static constexpr const auto& kCodebook = codebooks.iq1;
+  static constexpr Shape kShape{.columns = 256, .group_columns = 32, .max_code = 18, .bias = 9};
   KT_INLINE Floats factor() const { return half(0) * 0.125f; }
   KT_INLINE Ints scale(int g) const { return 2 * bits(34, 16 * g + 12, 3) + 1; }
-  KT_INLINE Words entry(int g, int run) const {
-    return levels(codebooks.iq1, bits(2 + 4 * g, 8 * run, 8) | bits(34, 16 * g + 3 * run, 3) << 8);
+  KT_INLINE Ints index(int g, int run) const {
+    return bits(2 + 4 * g, 8 * run, 8) | bits(34, 16 * g + 3 * run, 3) << 8;
   }
-  KT_INLINE Words codes(int g, int w, Words found) const {
-    return shifted_codes(found, w % 2, bits(34, 16 * g + 15, 1));
+  KT_INLINE Words codes(int g, int, Words found) const {
+    return shifted_codes(found, bits(34, 16 * g + 15, 1));
   }
 };
 
 // 32 low index bytes; 32 nibbles of 3 index bits under a shift; then four times 16 bits, with four
 // 3-bit scales under one nibble of the half factor
 struct IQ1_M : Block {
-  static constexpr Shape kShape{
-      .columns = 256, .group_columns = 16, .max_code = 18, .bias = 9, .has_codebook = true};
+  static constexpr const auto& kCodebook = codebooks.iq1;
+  static constexpr Shape kShape{.columns = 256, .group_columns = 16, .max_code = 18, .bias = 9};
   KT_INLINE Floats factor() const {
     const Ints low = bits(48, 12, 4) | bits(48, 28, 4) << 4;
     return low_halves(Words(low | bits(48, 44, 4) << 8 | bits(48, 60, 4) << 12)) * 0.125f;
   }
   KT_INLINE Ints scale(int g) const { return 2 * bits(48, g / 4 * 16 + g % 4 * 3, 3) + 1; }
-  KT_INLINE Words entry(int g, int run) const {
-    return levels(codebooks.iq1, bits(0, 16 * g + 8 * run, 8) | bits(32, 8 * g + 4 * run, 3) << 8);
+  KT_INLINE Ints index(int g, int run) const {
+    return bits(0, 16 * g + 8 * run, 8) | bits(32, 8 * g + 4 * run, 3) << 8;
   }
   KT_INLINE Words codes(int g, int w, Words found) const {
-    return shifted_codes(found, w % 2, bits(32, 8 * g + w / 2 * 4 + 3, 1));
+    return shifted_codes(found, bits(32, 8 * g + w / 2 * 4 + 3, 1));
   }
 };
 

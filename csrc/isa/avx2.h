@@ -4,12 +4,13 @@
 #include <immintrin.h>
 
 #include "isa/vectors.h"
-#include "isa/x86_gather.h"
+#include "isa/x86_entries.h"
 
 namespace kt {
 namespace {
 
 constexpr int kRegisterRows = 4;
+constexpr int kMostGatheredEntries = 0;
 
 KT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -51,10 +52,6 @@ KT_INLINE Words look_up(const ByteTable& table, Words indices) {
 
 KT_INLINE Words repeat_byte(Words value, int byte) {
   return Words(_mm256_shuffle_epi8(__m256i(value), __m256i(lane_starts() + byte * 0x01010101)));
-}
-
-KT_INLINE Words gather(const uint16_t* table, Ints indices) {
-  return Words(_mm256_cvtepu16_epi32(__m128i(gather_by_lanes(table, indices))));
 }
 
 KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {

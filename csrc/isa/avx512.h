@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 #include "isa/vectors.h"
-#include "isa/x86_gather.h"
+#include "isa/x86_entries.h"
 
 namespace kt {
 namespace {
@@ -17,6 +17,7 @@ constexpr bool kGathersQuickly = true;
 #else
 constexpr bool kGathersQuickly = false;
 #endif
+constexpr int kMostGatheredEntries = kGathersQuickly ? 2048 : 256;
 
 KT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -70,14 +71,12 @@ KT_INLINE Words permute_pairs(const uint16_t* table, Ints indices) {
 
 template <int kEntries>
 KT_INLINE Words gather(const uint16_t (&table)[kEntries], Ints indices) {
-  if constexpr (kGathersQuickly && kEntries > 256) {
+  if constexpr (kGathersQuickly) {
     // Reads two bytes past the last entry.
     return Words(_mm512_i32gather_epi32(__m512i(indices), table, 2)) & 0xFFFF;
-  } else if constexpr (kEntries <= 1024) {
+  } else {
     const Words pairs = permute_pairs<kEntries>(table, indices);
     return (indices & 1) != 0 ? pairs >> 16 : pairs & 0xFFFF;
-  } else {
-    return Words(_mm512_cvtepu16_epi32(__m256i(gather_by_lanes(table, indices))));
   }
 }
 

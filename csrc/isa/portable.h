@@ -62,6 +62,19 @@ KT_INLINE Words repeat_byte(Words value, int byte) {
   return (value >> 8 * byte & 0xFF) * 0x01010101;
 }
 
+// Word w of each lane's entry goes to out[w].
+template <int kWords>
+void load_entries(const uint32_t (*table)[kWords], const uint32_t* indices, Words* out) {
+  for (int w = 0; w < kWords; ++w) {
+    Words found{};
+    for (int i = 0; i < kLanes; ++i) found[i] = table[indices[i]][w];
+    out[w] = found;
+  }
+}
+
+// The largest table that `gather` takes. A level with none needs no `gather`.
+constexpr int kMostGatheredEntries = 512;
+
 template <int kEntries>
 Words gather(const uint16_t (&table)[kEntries], Ints indices) {
   Words found;

@@ -7,6 +7,7 @@
 // The tile kernels compute the same integers and share `add_block`, so they give the same bits.
 #pragma once
 
+#include "kernels/code_reader.h"
 #include "kernels/inputs.h"
 #include "kernels/strip_reader.h"
 
@@ -67,15 +68,6 @@ struct BlockTerms {
   }
 };
 
-template <class Source>
-KT_INLINE Ints scale_of(const Source& source, int group) {
-  if constexpr (Source::kShape.groups == 1) {
-    return Ints{} + 1;
-  } else {
-    return source.scale(group);
-  }
-}
-
 // With one or two tokens, memory is the limit: unpack in registers and read the strip once.
 template <class Source, Format kFormat, int kTokens>
 void stream_integer_strip(const StripProduct& product) {
@@ -88,12 +80,13 @@ void stream_integer_strip(const StripProduct& product) {
     for (int part = 0; part < kParts; ++part) {
       const Source source{reader.block(b, part * kLanes)};
       Ints dots[kTokens] = {};
-      for_each_group<kShape>([&](int g) __attribute__((always_inline)) {
+      const CodeReader groups(source);
+      groups.for_each_group([&](int g) __attribute__((always_inline)) {
         reader.template prefetch_part<kParts * kShape.groups>(b, part * kShape.groups + g);
         Words codes[kShape.group_words];
-        read_codes(source, g, codes);
+        groups.read(g, codes);
         add_group_dots<kShape.max_code, (kShape.groups > 1)>(
-            dots, codes, scale_of(source, g),
+            dots, codes, groups.scale(g),
             product.inputs + b * kShape.columns + g * kShape.group_columns, stride);
       });
       BlockTerms<kShape> terms;
@@ -167,11 +160,12 @@ void unpack_integer_strip(const StripProduct& product) {
     for (int part = 0; part < kParts; ++part) {
       for (int b = 0; b < count; ++b) {
         const Source source{reader.block(first + b, part * kLanes)};
-        for_each_group<kShape>([&](int g) __attribute__((always_inline)) {
+        const CodeReader groups(source);
+        groups.for_each_group([&](int g) __attribute__((always_inline)) {
           reader.template prefetch_part<kParts * kShape.groups>(first + b,
                                                                 part * kShape.groups + g);
-          span[b].scales[g] = scale_of(source, g);
-          read_codes(source, g, span[b].codes[g]);
+          span[b].scales[g] = groups.scale(g);
+          groups.read(g, span[b].codes[g]);
         });
         span[b].terms.read(source);
       }
@@ -186,14 +180,15 @@ void decode_integer_row(const uint8_t* strip, int row, int columns, float* out) 
   const int lane = row % kLanes;
   for (int b = 0; b < columns / kShape.columns; ++b) {
     const Source source{{strip + b * StripReader<kFormat>::kBlockBytes, row - lane}};
+    const CodeReader groups(source);
     KT_NO_UNROLL
     for (int g = 0; g < kShape.groups; ++g) {
-      const float step = source.factor()[lane] * float(scale_of(source, g)[lane]);
+      const float step = source.factor()[lane] * float(groups.scale(g)[lane]);
       float min = 0;
       if constexpr (kShape.has_min) min = source.min_factor()[lane];
       if constexpr (kShape.has_min && kShape.groups > 1) min *= float(source.min(g)[lane]);
       Words words[kShape.group_words];
-      read_codes(source, g, words);
+      groups.read(g, words);
       KT_NO_UNROLL
       for (int w = 0; w < kShape.group_words; ++w) {
         const uint32_t codes = words[w][lane];

@@ -25,10 +25,10 @@ struct BytePlanes {
   BlockTerms<kShape> terms;
 
   template <class Source>
-  KT_INLINE void read_group(const Source& source, int g) {
-    const Shorts scale = Shorts(pair_of(source.scale(g), source.scale(g)));
+  KT_INLINE void read_group(const CodeReader<Source>& groups, int g) {
+    const Shorts scale = Shorts(pair_of(groups.scale(g), groups.scale(g)));
     Words words[kShape.group_words];
-    read_codes(source, g, words);
+    groups.read(g, words);
     KT_UNROLL
     for (int w = 0; w < kShape.group_words; ++w) {
       const Shorts codes = Shorts(words[w]);
@@ -125,9 +125,10 @@ void tile_integer_strip(const StripProduct& product) {
   for (int b = 0; b <= reader.blocks; ++b) {
     if (b < reader.blocks) {
       const Source source{reader.block(b, 0)};
-      for_each_group<kShape>([&](int g) __attribute__((always_inline)) {
+      const CodeReader groups(source);
+      groups.for_each_group([&](int g) __attribute__((always_inline)) {
         reader.template prefetch_part<kShape.groups>(b, g);
-        planes[b % 2].read_group(source, g);
+        planes[b % 2].read_group(groups, g);
       });
       planes[b % 2].terms.read(source);
     }

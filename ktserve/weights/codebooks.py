@@ -10,17 +10,25 @@ CODEBOOKS = ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_S", "IQ3_XXS")
 
 
 def codebook(name: str) -> np.ndarray:
-    """Integers, [entries, 8 or 4]."""
+    """Bytes, [entries, 8 or 4]. IQ1's -1, 0 and 1 are 0, 8 and 16."""
     kind: Any = getattr(gguf.quants, name)
     kind.init_grid()
-    return kind.grid[0, 0].astype(np.int32)
+    values = kind.grid[0, 0]
+    return (8 * (values + 1) if name == "IQ1_S" else values).astype(np.uint8)
 
 
-def packed_levels() -> bytes:
+def _native_codebook(values: np.ndarray) -> bytes:
+    distinct, levels = np.unique(values, return_inverse=True)
+    nibbles, nibble = levels.astype(np.uint8), np.arange(16)
+    level_by_nibble = nibble
+    if values.shape[1] == 8:
+        nibbles = nibbles[:, :4] | nibbles[:, 4:] << 2
+        level_by_nibble = np.concatenate([nibble & 3, nibble >> 2])
+    packed = nibbles[:, :2] | nibbles[:, 2:] << 4
+    by_nibble = distinct.take(level_by_nibble, mode="clip")
+    return values.tobytes() + packed.tobytes() + by_nibble.tobytes().ljust(64, b"\0")
+
+
+def native_codebooks() -> bytes:
     """All of them, as the CPU kernels want them."""
-    packed = []
-    for values in map(codebook, CODEBOOKS):
-        levels = np.searchsorted(np.unique(values), values).astype(np.uint8)
-        nibbles = levels if levels.shape[1] == 4 else levels[:, :4] | levels[:, 4:] << 2
-        packed.append(nibbles[:, :2] | nibbles[:, 2:] << 4)
-    return np.concatenate(packed).tobytes()
+    return b"".join(_native_codebook(codebook(name)) for name in CODEBOOKS)

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from ktserve.errors import StartupError, one_line
-from ktserve.weights.codebooks import packed_levels
+from ktserve.weights.codebooks import native_codebooks
 
 try:
     native: Any = importlib.import_module("ktserve.kernels.cpu._native")
@@ -14,7 +14,7 @@ except ImportError as error:
         f"the CPU kernels are not built ({one_line(error)}); run `pip install .` in the checkout"
     ) from error
 
-native.set_codebooks(packed_levels())
+native.set_codebooks(native_codebooks())
 
 
 def choose_level() -> str:

@@ -17,7 +17,6 @@ def _pairs(values: tuple[int, ...], bias: int) -> np.ndarray:
 
 
 _TABLES = {name: codebook(name) for name in CODEBOOKS}
-_TABLES["IQ1_S"] = 8 * (_TABLES["IQ1_S"] + 1)
 _TABLES["IQ4_NL"] = _pairs(gguf.quants.IQ4_NL.kvalues, 128)
 _TABLES["MXFP4"] = _pairs(gguf.quants.MXFP4.kvalues, 12)
 
