@@ -69,6 +69,8 @@ def seconds_of(llm: LLM, job: str, profiler: Any = None) -> float:
     vars(engine)["step"] = timed_step
     llm.generate(prompts, max_tokens=new_tokens, ignore_eos=True, temperature=1, top_k=40)
     del vars(engine)["step"]
+    if not start[0]:
+        raise SystemExit(f"The streams of {job} never all decoded at once; ask for more new tokens")
     return time.perf_counter() - start[0]
 
 
