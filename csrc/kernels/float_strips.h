@@ -7,8 +7,13 @@
 namespace kt {
 namespace {
 
+// Narrow vectors take two groups of rows at once. Each input then serves twice, and one token has
+// four independent sums, which is enough to keep up with memory.
+constexpr int kRowGroups = kLanes < kStripRows ? 2 : 1;
+constexpr int kFloatTokens = kRowGroups == 2 ? 3 : kRegisterRows;
+
 // Adds column pairs [first, last) to the outputs of tokens `token` and up, kTokens at a time.
-template <class Source, Format kFormat, int kTokens = kRegisterRows>
+template <class Source, Format kFormat, int kTokens = kFloatTokens>
 void add_float_span(const StripProduct& product, int first, int last, int first_row,
                     int token = 0) {
   const StripReader<kFormat> reader(product);
@@ -16,27 +21,39 @@ void add_float_span(const StripProduct& product, int first, int last, int first_
   for (; token + kTokens <= product.tokens; token += kTokens) {
     const uint8_t* inputs = product.inputs + token * stride;
     const bool first_pass = token == 0 && first_row == 0;
-    Floats even[kTokens] = {}, odd[kTokens] = {};
+    Floats sums[kRowGroups][kTokens][2] = {};
     for (int b = first; b < last; ++b) {
       if (first_pass) reader.template prefetch_part<1>(b, 0);
-      const Source source{reader.block(b, first_row)};
-      const Floats even_weights = source.even(), odd_weights = source.odd();
       KT_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        const uint8_t* x = inputs + t * stride + 8 * size_t(b);
-        even[t] = multiply_add(even_weights, splat(load<float>(x)), even[t]);
-        odd[t] = multiply_add(odd_weights, splat(load<float>(x + 4)), odd[t]);
+      for (int part = 0; part < 2; ++part) {
+        Floats x[kTokens];
+        KT_UNROLL
+        for (int t = 0; t < kTokens; ++t) {
+          x[t] = Source::inputs(inputs + t * stride + 8 * size_t(b), part);
+        }
+        KT_UNROLL
+        for (int g = 0; g < kRowGroups; ++g) {
+          const Floats weights = Source{reader.block(b, first_row + g * kLanes)}.weights(part);
+          KT_UNROLL
+          for (int t = 0; t < kTokens; ++t) {
+            sums[g][t][part] = multiply_add(weights, x[t], sums[g][t][part]);
+          }
+        }
       }
     }
     KT_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      float* sum = product.out + (token + t) * kStripRows + first_row;
-      store(sum, load<Floats>(sum) + (even[t] + odd[t]));
+    for (int g = 0; g < kRowGroups; ++g) {
+      KT_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        const Floats a = sums[g][t][0], b = sums[g][t][1];
+        float* out = product.out + (token + t) * kStripRows + first_row + g * kLanes;
+        store(out, load<Floats>(out) + (Source::even(a, b) + Source::odd(a, b)));
+      }
     }
   }
   if constexpr (kTokens > 1) {
     if (token < product.tokens) {
-      add_float_span<Source, kFormat, kTokens / 2>(product, first, last, first_row, token);
+      add_float_span<Source, kFormat, (kTokens + 1) / 2>(product, first, last, first_row, token);
     }
   }
 }
@@ -47,7 +64,7 @@ void multiply_float_strip(const StripProduct& product) {
   std::memset(product.out, 0, sizeof(float) * kStripRows * product.tokens);
   for (int first = 0; first < reader.blocks; first += reader.kSpanBlocks) {
     const int last = smaller(first + reader.kSpanBlocks, reader.blocks);
-    for (int row = 0; row < kStripRows; row += kLanes) {
+    for (int row = 0; row < kStripRows; row += kRowGroups * kLanes) {
       add_float_span<Source, kFormat>(product, first, last, row);
     }
   }
@@ -85,9 +102,9 @@ template <class Source, Format kFormat>
 void decode_float_row(const uint8_t* strip, int row, int columns, float* out) {
   const int lane = row % kLanes;
   for (int b = 0; b < columns / 2; ++b) {
-    const Source source{{strip + b * StripReader<kFormat>::kBlockBytes, row - lane}};
-    out[2 * b] = source.even()[lane];
-    out[2 * b + 1] = source.odd()[lane];
+    const Source source{Block{strip + b * StripReader<kFormat>::kBlockBytes, row - lane}};
+    out[2 * b] = Source::even(source.weights(0), source.weights(1))[lane];
+    out[2 * b + 1] = Source::odd(source.weights(0), source.weights(1))[lane];
   }
 }
 
