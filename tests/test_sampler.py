@@ -49,3 +49,14 @@ def test_extremes(draw):
         Sampling(temperature=0),
     ]
     assert draw(logits, settings, range(7)).tolist() == [*logits[:5].argmax(dim=1).tolist(), -1, -1]
+
+
+@pytest.mark.parametrize("top_k", [0, 3, 20, 512, 600])
+@pytest.mark.parametrize("top_p", [0.5, 0.8, 1.0])
+@pytest.mark.parametrize("min_p", [0.0, 0.05, 0.3])
+def test_the_short_cut_draws_what_a_whole_sort_draws(top_k, top_p, min_p):
+    logits = random_floats(1, 64, 512) * 2
+    logits[:, 100:120] = -torch.inf
+    settings = [Sampling(seed=5, top_k=top_k, top_p=top_p, min_p=min_p)] * len(logits)
+    rows = range(len(logits))
+    assert sample(logits, settings, rows).equal(sample_together(logits, settings, rows))

@@ -7,6 +7,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from ktserve.engine.messages import Logprobs, Sampling
@@ -17,7 +18,7 @@ def sample(
 ) -> torch.Tensor:
     """One int32 token for each row, or -1 where the logits are not finite."""
     if logits.is_cpu:
-        rows = zip(logits, settings, positions, strict=True)
+        rows = zip(logits.numpy(), settings, positions, strict=True)
         return torch.tensor([_sample_on_cpu(*row) for row in rows], dtype=torch.int32)
     return sample_together(logits, settings, positions)
 
@@ -35,31 +36,33 @@ def sample_together(
     return torch.where(peaks.isfinite(), tokens, -1).int()
 
 
-def _sample_on_cpu(logits: torch.Tensor, settings: Sampling, position: int) -> int:
-    values = logits.numpy()
-    best = int(values.argmax())
-    if not math.isfinite(values[best]):
+def _sample_on_cpu(logits: np.ndarray, settings: Sampling, position: int) -> int:
+    """The draw of `_draw`, in numpy, whose calls cost a fraction of torch's on one short row."""
+    best = int(logits.argmax())
+    if not math.isfinite(logits[best]):
         return -1
     if not settings.temperature:
         return best
-    parameters = torch.tensor([_parameters(settings, position)])
-    weights = ((logits - logits[best]) / parameters[0, 0]).exp_()
+    temperature, top_k, top_p, min_p, uniform = _parameters(settings, position)
+    with np.errstate(over="ignore"):
+        weights = np.exp((logits - logits[best]) / temperature)
+    total, count = float(weights.sum()), len(weights)
     # Sorting a whole vocabulary would take as long as a small model's step. The draw lands in the
     # likeliest `reach` of the mass, and tokens under `floor` together have less than the rest.
-    total, reach = float(weights.sum()), settings.top_p
-    floor = settings.min_p
-    if 0 < settings.top_k < len(weights):
-        floor = max(floor, float(weights.topk(settings.top_k, sorted=False).values.min()))
-    elif reach < 1:
-        floor = max(floor, (1 - reach) * total / len(weights))
-    elif not floor:
-        reach = float(parameters[0, 4])
-        kept = (weights >= min(1.0, (1 - reach) * total / len(weights))).nonzero()[:, 0]
-        ordered, order = weights[kept].sort(descending=True, stable=True)
-        place = torch.searchsorted(ordered.cumsum(0), reach * total).clamp_(max=len(kept) - 1)
-        return int(kept[order[place]])
-    kept = (weights >= min(floor, 1.0)).nonzero()[:, 0]
-    return int(kept[_draw(weights[None, kept], torch.tensor([[total]]), parameters)])
+    is_filtered = top_k < count or top_p < 1 or min_p > 0
+    reach = top_p if is_filtered else uniform
+    if top_k < count:
+        likeliest = np.partition(weights, -int(top_k))[-int(top_k) :]
+        total, floor = float(likeliest.sum()), float(likeliest[0])
+    else:
+        floor = (1 - reach) * total / count
+    candidates = np.flatnonzero(weights >= min(max(floor, min_p), 1.0))
+    tokens = candidates[np.argsort(-weights[candidates], kind="stable")][: int(min(top_k, count))]
+    sums = weights[tokens].cumsum(dtype=np.float64)
+    if is_filtered:
+        sums = sums[: sums.searchsorted(top_p * total) + 1]
+        total = sums[-1]
+    return int(tokens[min(int(sums.searchsorted(uniform * total)), len(sums) - 1)])
 
 
 def _parameters(settings: Sampling, position: int) -> list[float]:
