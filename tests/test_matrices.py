@@ -123,6 +123,18 @@ def test_a_token_gets_the_same_bits_in_any_batch_mapped_or_not(level, format_nam
     assert torch.equal(mapped.experts(mapped.load_experts(stored), x, ids, weights), together)
 
 
+@pytest.mark.parametrize("format_name", ["F32", "F16", "BF16"])
+@pytest.mark.parametrize("columns", [512, 768, 1026, 1318, 2048])
+@pytest.mark.parametrize("level", native.usable_levels())
+def test_spans_read_side_by_side_give_the_same_bits(level, columns, format_name):
+    stored, values = random_matrix(0, format_name, 21, columns)
+    kernels, x = cpu_kernels(level), random_floats(0, 5, columns)
+    matrix = kernels.load_matrix(stored)
+    alone = kernels.linear([matrix], None, x[:1])
+    assert relative_error(alone, x[:1] @ values.T) < tolerance(kernels, [format_name])
+    assert torch.equal(alone, kernels.linear([matrix], None, x)[:1])
+
+
 @pytest.mark.parametrize("nodes", [2, 3, 4])
 def test_numa_pools_give_the_same_bits(nodes):
     stored, _ = random_experts(0, ["Q8_0"] * 3, 5, 160, 800)

@@ -12,6 +12,11 @@ namespace {
 constexpr int kRowGroups = kLanes < kStripRows ? 2 : 1;
 constexpr int kFloatTokens = kRowGroups == 2 ? 3 : kRegisterRows;
 
+template <class Source>
+KT_INLINE void add_parts(const Floats (&sums)[2], float* out) {
+  store(out, load<Floats>(out) + (Source::even(sums[0], sums[1]) + Source::odd(sums[0], sums[1])));
+}
+
 // Adds column pairs [first, last) to the outputs of tokens `token` and up, kTokens at a time.
 template <class Source, Format kFormat, int kTokens = kFloatTokens>
 void add_float_span(const StripProduct& product, int first, int last, int first_row,
@@ -45,9 +50,8 @@ void add_float_span(const StripProduct& product, int first, int last, int first_
     for (int g = 0; g < kRowGroups; ++g) {
       KT_UNROLL
       for (int t = 0; t < kTokens; ++t) {
-        const Floats a = sums[g][t][0], b = sums[g][t][1];
-        float* out = product.out + (token + t) * kStripRows + first_row + g * kLanes;
-        store(out, load<Floats>(out) + (Source::even(a, b) + Source::odd(a, b)));
+        add_parts<Source>(sums[g][t],
+                          product.out + (token + t) * kStripRows + first_row + g * kLanes);
       }
     }
   }
@@ -58,11 +62,43 @@ void add_float_span(const StripProduct& product, int first, int last, int first_
   }
 }
 
+// Adds whole spans from block `first` on to one token's output, reading kSpans side by side, and
+// returns the block after them. The hardware's prefetcher follows these runs faster than ours.
+template <class Source, Format kFormat, int kSpans = 3>
+int add_spans_together(const StripProduct& product, int first = 0) {
+  const StripReader<kFormat> reader(product);
+  for (; first + kSpans * reader.kSpanBlocks <= reader.blocks;
+       first += kSpans * reader.kSpanBlocks) {
+    Floats sums[kSpans][kRowGroups][2] = {};
+    for (int b = first; b < first + reader.kSpanBlocks; ++b) {
+      KT_UNROLL
+      for (int i = 0; i < kSpans * kRowGroups * 2; ++i) {
+        const int span = i / (2 * kRowGroups), g = i / 2 % kRowGroups, part = i % 2;
+        const int block = b + span * reader.kSpanBlocks;
+        sums[span][g][part] = multiply_add(Source{reader.block(block, g * kLanes)}.weights(part),
+                                           Source::inputs(product.inputs + 8 * size_t(block), part),
+                                           sums[span][g][part]);
+      }
+    }
+    KT_UNROLL
+    for (int i = 0; i < kSpans * kRowGroups; ++i) {
+      const int g = i % kRowGroups;
+      add_parts<Source>(sums[i / kRowGroups][g], product.out + g * kLanes);
+    }
+  }
+  if constexpr (kSpans > 2) return add_spans_together<Source, kFormat, kSpans - 1>(product, first);
+  return first;
+}
+
 template <class Source, Format kFormat>
 void multiply_float_strip(const StripProduct& product) {
   const StripReader<kFormat> reader(product);
   std::memset(product.out, 0, sizeof(float) * kStripRows * product.tokens);
-  for (int first = 0; first < reader.blocks; first += reader.kSpanBlocks) {
+  int first = 0;
+  if constexpr (2 * kLanes == kStripRows) {
+    if (product.tokens == 1) first = add_spans_together<Source, kFormat>(product);
+  }
+  for (; first < reader.blocks; first += reader.kSpanBlocks) {
     const int last = smaller(first + reader.kSpanBlocks, reader.blocks);
     for (int row = 0; row < kStripRows; row += kRowGroups * kLanes) {
       add_float_span<Source, kFormat>(product, first, last, row);
