@@ -22,7 +22,7 @@ def _native_codebook(values: np.ndarray) -> bytes:
     nibbles, nibble = levels.astype(np.uint8), np.arange(16)
     level_by_nibble = nibble
     if values.shape[1] == 8:
-        nibbles = nibbles[:, :4] | nibbles[:, 4:] << 2
+        nibbles = (nibbles[:, :4] | nibbles[:, 4:] << 2).astype(np.uint8)
         level_by_nibble = np.concatenate([nibble & 3, nibble >> 2])
     packed = nibbles[:, :2] | nibbles[:, 2:] << 4
     by_nibble = distinct.take(level_by_nibble, mode="clip")
