@@ -13,7 +13,7 @@ from ktserve import LLM
 from ktserve.errors import StartupError
 from ktserve.planning import machine
 from ktserve.planning.blueprint import draw_blueprint
-from ktserve.planning.plan import make_plan
+from ktserve.planning.plan import GPU_RESERVE, make_plan
 from ktserve.settings import Settings
 
 
@@ -101,10 +101,11 @@ def plan_for(model, free_ram=8 << 30, gpus=(), **flags):
 
 
 def test_sizes_shrink_to_the_memory_there_is(tiny_gguf, caplog):
-    plan = plan_for(tiny_gguf, gpus=[24 << 30], gpu_memory_gb=0.7, cache_lens=10**9)
+    reserve = GPU_RESERVE / 1e9
+    plan = plan_for(tiny_gguf, gpus=[24 << 30], gpu_memory_gb=reserve + 0.1, cache_lens=10**9)
     card = plan.budgets["cuda:0"]
     assert 0 <= card.spare - plan.kv_pages * 16 * card.kv_per_token < 1 << 20
     assert plan.chunk_tokens < 8192
     assert "--cache_lens 1000000000 does not fit" in caplog.text
     with pytest.raises(StartupError, match="more memory on cuda:0"):
-        plan_for(tiny_gguf, gpus=[24 << 30], gpu_memory_gb=0.5)
+        plan_for(tiny_gguf, gpus=[24 << 30], gpu_memory_gb=reserve - 0.1)
