@@ -12,6 +12,9 @@ namespace {
 constexpr int kRegisterRows = 4;
 constexpr int kMostGatheredEntries = 0;
 
+constexpr bool hardware_prefetches_floats() { return true; }
+constexpr int kFloatRuns = 3;
+
 KT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 KT_INLINE Floats low_halves(Words bits) {

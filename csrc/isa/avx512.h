@@ -19,6 +19,10 @@ constexpr bool kGathersQuickly = false;
 #endif
 constexpr int kMostGatheredEntries = kGathersQuickly ? 2048 : 256;
 
+// Zen 4 is quickest left alone on one run. Intel's processors have not been timed that way.
+KT_INLINE bool hardware_prefetches_floats() { return __builtin_cpu_is("amd"); }
+constexpr int kFloatRuns = 1;
+
 KT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 KT_INLINE Floats low_halves(Words bits) {

@@ -9,6 +9,10 @@ namespace {
 // Rows of input whose accumulators fit in registers together.
 constexpr int kRegisterRows = 4;
 
+// Whether one token reads floats faster with no prefetch of ours, and in how many runs at once.
+constexpr bool hardware_prefetches_floats() { return false; }
+constexpr int kFloatRuns = 1;
+
 KT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 // IEEE half precision in the low 16 bits of each lane.

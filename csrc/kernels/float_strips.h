@@ -63,8 +63,8 @@ void add_float_span(const StripProduct& product, int first, int last, int first_
 }
 
 // Adds whole spans from block `first` on to one token's output, reading kSpans side by side, and
-// returns the block after them. The hardware's prefetcher follows these runs faster than ours.
-template <class Source, Format kFormat, int kSpans = 3>
+// returns the block after them. Prefetching is left to the hardware.
+template <class Source, Format kFormat, int kSpans = kFloatRuns>
 int add_spans_together(const StripProduct& product, int first = 0) {
   const StripReader<kFormat> reader(product);
   for (; first + kSpans * reader.kSpanBlocks <= reader.blocks;
@@ -95,8 +95,10 @@ void multiply_float_strip(const StripProduct& product) {
   const StripReader<kFormat> reader(product);
   std::memset(product.out, 0, sizeof(float) * kStripRows * product.tokens);
   int first = 0;
-  if constexpr (2 * kLanes == kStripRows) {
-    if (product.tokens == 1) first = add_spans_together<Source, kFormat>(product);
+  if constexpr (kRowGroups * kLanes == kStripRows) {
+    if (product.tokens == 1 && hardware_prefetches_floats()) {
+      first = add_spans_together<Source, kFormat>(product);
+    }
   }
   for (; first < reader.blocks; first += reader.kSpanBlocks) {
     const int last = smaller(first + reader.kSpanBlocks, reader.blocks);
