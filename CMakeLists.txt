@@ -26,6 +26,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/ops/linear.cpp
   csrc/ops/quantise.cpp
   csrc/ops/rowwise.cpp
+  csrc/ops/sampler.cpp
   csrc/ops/strips.cpp
   csrc/runtime/handoff.cpp
   csrc/runtime/levels.cpp

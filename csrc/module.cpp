@@ -15,6 +15,7 @@
 #include "ops/delta.h"
 #include "ops/linear.h"
 #include "ops/quantise.h"
+#include "ops/sampler.h"
 #include "ops/strips.h"
 #include "runtime/handoff.h"
 
@@ -205,6 +206,15 @@ void bind_mixers(nb::module_& m) {
         });
 }
 
+void bind_sampler(nb::module_& m) {
+  nb::class_<Sampler>(m, "Sampler")
+      .def(nb::new_([](const std::string& level) { return new Sampler(kernels_at(level)); }))
+      .def("draw", [](Sampler& self, uintptr_t logits, int count, float temperature, double top_k,
+                      double top_p, double min_p, double uniform) {
+        return self.draw(at(logits), count, temperature, top_k, top_p, min_p, uniform);
+      });
+}
+
 void bind_handoff(nb::module_& m) {
   m.attr("SERVED") = int(kServed);
   m.attr("HEARTBEAT") = int(kHeartbeat);
@@ -237,5 +247,6 @@ NB_MODULE(_native, m) {
   kt::bind_operands(m);
   kt::bind_rowwise(m);
   kt::bind_mixers(m);
+  kt::bind_sampler(m);
   kt::bind_handoff(m);
 }

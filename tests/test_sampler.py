@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
 import transformers
 
 from ktserve.engine.messages import Sampling
 from ktserve.engine.sampler import sample, sample_together
+from ktserve.kernels.cpu.extension import native
 from tests.devices import HAS_GPU, random_floats
 
 DRAWS = 2000
@@ -60,3 +62,24 @@ def test_the_short_cut_draws_what_a_whole_sort_draws(top_k, top_p, min_p):
     settings = [Sampling(seed=5, top_k=top_k, top_p=top_p, min_p=min_p)] * len(logits)
     rows = range(len(logits))
     assert sample(logits, settings, rows).equal(sample_together(logits, settings, rows))
+
+
+@pytest.mark.parametrize("level", native.usable_levels())
+@pytest.mark.parametrize("count", [1, 2, 17, 1000, 151_669])
+def test_every_level_draws_what_a_sort_in_doubles_draws(level, count):
+    rng, sampler = np.random.default_rng(count), native.Sampler(level)
+    for _ in range(25):
+        # Rounding makes ties, which the lower token wins.
+        logits = (rng.normal(size=count) * rng.choice([0, 1, 6])).round(1).astype(np.float32)
+        logits[1:][rng.random(count - 1) < 0.3] = -np.inf
+        temperature, uniform = rng.choice([0.25, 1.0, 2.0]), rng.random()
+        top_k = int(rng.choice([2, 40, count // 2 + 1, 10**9]))
+        top_p, min_p = rng.choice([0.31, 0.93, 1.0]), rng.choice([0.0, 0.0, 0.021])
+        order = np.argsort(-logits, kind="stable")[:top_k]
+        weights = np.exp((logits[order].astype(float) - logits.max()) / temperature)
+        sums = weights.cumsum()
+        kept = min(sums.searchsorted(top_p * sums[-1]) + 1, (weights >= min_p).sum())
+        # Single precision may move a draw by a millionth of the mass.
+        first, last = sums.searchsorted((uniform + np.array([-1e-6, 1e-6])) * sums[kept - 1])
+        drawn = sampler.draw(logits.ctypes.data, count, temperature, top_k, top_p, min_p, uniform)
+        assert drawn in order[first : last + 1]

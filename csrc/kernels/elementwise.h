@@ -102,6 +102,22 @@ float exponentiate(float* x, int width) {
   return lane_sum(sums);
 }
 
+double weigh_logits(const float* logits, float peak, float temperature, int width, float* out) {
+  // Summed a span at a time: one float would lose a vocabulary's many small weights.
+  double total = 0;
+  for (int first = 0; first < width; first += kSpanColumns) {
+    Floats sums{};
+    for (int i = first; i < smaller(first + kSpanColumns, width); i += kLanes) {
+      const Floats x = load_some(logits + i, width - i, -__builtin_inff());
+      const Floats weights = exponential((x - peak) / temperature);
+      store_some(out + i, weights, width - i);
+      sums += weights;
+    }
+    total += lane_sum(sums);
+  }
+  return total;
+}
+
 void rotate(float* x, const float* angles, int width) {
   const int half = width / 2;
   for (int i = 0; i < half; i += kLanes) {

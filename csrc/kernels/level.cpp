@@ -86,6 +86,7 @@ extern const KernelTable KT_TABLE = {
     .add_scaled = add_scaled,
     .rms_norm = rms_norm,
     .exponentiate = exponentiate,
+    .weigh_logits = weigh_logits,
     .rotate = rotate,
     .store_kv = store_kv,
     .attend = attend,

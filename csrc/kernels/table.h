@@ -107,6 +107,8 @@ struct KernelTable {
                    float* out);
   // x = exp(x - max(x)); returns the sum.
   float (*exponentiate)(float* x, int width);
+  // out = exp((logits - peak) / temperature); returns the sum.
+  double (*weigh_logits)(const float* logits, float peak, float temperature, int width, float* out);
   // Rotates (x[i], x[i + width / 2]); `angles` holds width / 2 cosines, then as many sines.
   void (*rotate)(float* x, const float* angles, int width);
   void (*store_kv)(const KvPages& cache, int head, int slot, const float* key, const float* value);

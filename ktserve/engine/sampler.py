@@ -7,10 +7,10 @@ import hashlib
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from ktserve.engine.messages import Logprobs, Sampling
+from ktserve.kernels.cpu.sampling import draw_tokens
 
 
 def sample(
@@ -18,8 +18,7 @@ def sample(
 ) -> torch.Tensor:
     """One int32 token for each row, or -1 where the logits are not finite."""
     if logits.is_cpu:
-        rows = zip(logits.numpy(), settings, positions, strict=True)
-        return torch.tensor([_sample_on_cpu(*row) for row in rows], dtype=torch.int32)
+        return draw_tokens(logits, list(map(_parameters, settings, positions)))
     return sample_together(logits, settings, positions)
 
 
@@ -34,35 +33,6 @@ def sample_together(
         weights = ((logits - peaks[:, None]) / parameters[:, :1]).exp_()
         tokens = _draw(weights, weights.sum(dim=1, keepdim=True), parameters)
     return torch.where(peaks.isfinite(), tokens, -1).int()
-
-
-def _sample_on_cpu(logits: np.ndarray, settings: Sampling, position: int) -> int:
-    """The draw of `_draw`, in numpy, whose calls cost a fraction of torch's on one short row."""
-    best = int(logits.argmax())
-    if not math.isfinite(logits[best]):
-        return -1
-    if not settings.temperature:
-        return best
-    temperature, top_k, top_p, min_p, uniform = _parameters(settings, position)
-    with np.errstate(over="ignore"):
-        weights = np.exp((logits - logits[best]) / temperature)
-    total, count = float(weights.sum()), len(weights)
-    # Sorting a whole vocabulary would take as long as a small model's step. The draw lands in the
-    # likeliest `reach` of the mass, and tokens under `floor` together have less than the rest.
-    is_filtered = top_k < count or top_p < 1 or min_p > 0
-    reach = top_p if is_filtered else uniform
-    if top_k < count:
-        likeliest = np.partition(weights, -int(top_k))[-int(top_k) :]
-        total, floor = float(likeliest.sum()), float(likeliest[0])
-    else:
-        floor = (1 - reach) * total / count
-    candidates = np.flatnonzero(weights >= min(max(floor, min_p), 1.0))
-    tokens = candidates[np.argsort(-weights[candidates], kind="stable")][: int(min(top_k, count))]
-    sums = weights[tokens].cumsum(dtype=np.float64)
-    if is_filtered:
-        sums = sums[: sums.searchsorted(top_p * total) + 1]
-        total = sums[-1]
-    return int(tokens[min(int(sums.searchsorted(uniform * total)), len(sums) - 1)])
 
 
 def _parameters(settings: Sampling, position: int) -> list[float]:
