@@ -66,18 +66,23 @@ void add_float_span(const StripProduct& product, int first, int last, int first_
 // returns the block after them. Prefetching is left to the hardware.
 template <class Source, Format kFormat, int kSpans = kFloatRuns>
 int add_spans_together(const StripProduct& product, int first = 0) {
+  // The fewer instructions a line takes, the more lines are in flight. So a lone run is unrolled,
+  // with one hint a step to start the hardware on the pages ahead.
+  constexpr int kSums = kSpans * kRowGroups * 2, kStep = kSpans == 1 ? 4 : 1, kHintBytes = 8192;
   const StripReader<kFormat> reader(product);
   for (; first + kSpans * reader.kSpanBlocks <= reader.blocks;
        first += kSpans * reader.kSpanBlocks) {
     Floats sums[kSpans][kRowGroups][2] = {};
-    for (int b = first; b < first + reader.kSpanBlocks; ++b) {
+    for (size_t b = first; b < size_t(first + reader.kSpanBlocks); b += kStep) {
+      if (kSpans == 1) prefetch_line(product.strip + b * reader.kBlockBytes + kHintBytes);
       KT_UNROLL
-      for (int i = 0; i < kSpans * kRowGroups * 2; ++i) {
-        const int span = i / (2 * kRowGroups), g = i / 2 % kRowGroups, part = i % 2;
-        const int block = b + span * reader.kSpanBlocks;
-        sums[span][g][part] = multiply_add(Source{reader.block(block, g * kLanes)}.weights(part),
-                                           Source::inputs(product.inputs + 8 * size_t(block), part),
-                                           sums[span][g][part]);
+      for (int i = 0; i < kStep * kSums; ++i) {
+        const int span = i % kSums / (2 * kRowGroups), g = i / 2 % kRowGroups, part = i % 2;
+        const size_t block = b + i / kSums + span * reader.kSpanBlocks;
+        const Source source{Block{product.strip + block * reader.kBlockBytes, g * kLanes}};
+        sums[span][g][part] =
+            multiply_add(source.weights(part), Source::inputs(product.inputs + 8 * block, part),
+                         sums[span][g][part]);
       }
     }
     KT_UNROLL
