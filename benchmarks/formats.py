@@ -25,6 +25,9 @@ from ktserve.weights.formats import OWN_FORMATS
 
 _NEW_TOKENS, _VOCABULARY = 64, 512
 _JOBS = ((512, 1), (1, _NEW_TOKENS))
+# A virtual machine hands freed memory back to its host for some seconds after llama-bench ends,
+# which slows whatever is timed meanwhile.
+_SETTLING_SECONDS = 4
 
 
 def _our_rate(llm: LLM, prompt_tokens: int, new_tokens: int) -> float:
@@ -46,6 +49,7 @@ def _compare(file: Path, arguments: argparse.Namespace) -> list[str]:
     _our_rate(llm, 512, 2)
     for _ in range(arguments.rounds):
         theirs.append(_peer_rates(arguments.llama_bench, file, threads))
+        time.sleep(_SETTLING_SECONDS)
         ours.append([_our_rate(llm, *job) for job in _JOBS])
     pairs = zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True)
     return [cell for pair in pairs for cell in (*map(report.figure, pair), report.ratio(*pair))]
