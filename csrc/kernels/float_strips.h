@@ -63,7 +63,7 @@ void add_float_span(const StripProduct& product, int first, int last, int first_
 }
 
 // Adds whole spans from block `first` on to one token's output, reading kSpans side by side, and
-// returns the block after them. Prefetching is left to the hardware.
+// returns the block after them. The next strip is not prefetched.
 template <class Source, Format kFormat, int kSpans = kFloatRuns>
 int add_spans_together(const StripProduct& product, int first = 0) {
   // The fewer instructions a line takes, the more lines are in flight. So a lone run is unrolled,

@@ -66,10 +66,9 @@ int Sampler::draw(const float* logits, int count, float temperature, double top_
     // The draw lands in the likeliest `reach` of the mass, and tokens under this floor together
     // have less than the rest.
     const double reach = is_filtered ? top_p : uniform;
-    gather(float(std::min(std::max((1 - reach) * mass / count, min_p), 1.0)), count);
+    gather(float(std::max((1 - reach) * mass / count, min_p)), count);
   }
-  std::erase_if(candidates_,
-                [&](Candidate each) { return each.weight < float(std::min(min_p, 1.0)); });
+  std::erase_if(candidates_, [&](Candidate each) { return each.weight < float(min_p); });
   std::span<Candidate> kept = candidates_;
   if (is_filtered) {
     kept = likeliest_with(kept, top_p * mass);
