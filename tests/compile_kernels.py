@@ -13,7 +13,8 @@ from triton.runtime import JITFunction, driver
 
 from ktserve.kernels import staging
 from ktserve.kernels.cpu.extension import native
-from ktserve.kernels.gpu import attention, cache, delta, experts, handoff, latent, linear, rowwise
+from ktserve.kernels.gpu import attention, cache, delta, handoff, latent, linear, rowwise
+from ktserve.kernels.gpu.expert_tiles import run_resident
 from ktserve.kernels.interface import DeltaLayer, LatentLayer, Norm, Routing
 from ktserve.kernels.matrices import Matrix, MatrixShape
 from ktserve.weights.formats import FORMATS
@@ -53,7 +54,7 @@ def launch_shared_kernels():
     for tokens in (1, 17, 512):
         x, ids = torch.empty(tokens, hidden), torch.zeros(tokens, 2, dtype=torch.int64)
         addresses = torch.from_numpy(np.ones(2, dtype=np.int64))
-        experts.run_resident(layer.shape, addresses, x, ids, ids.float(), 16)
+        run_resident(layer.shape, addresses, x, ids, ids.float(), 16)
     memory = torch.empty(staging.least_expert_memory([(layer.shape, 2)], 1), dtype=torch.uint8)
     slots = cache.ExpertCache([layer], memory, 1)
     slots.fetch(layer.shape.bytes)
@@ -69,7 +70,7 @@ def launch_shared_kernels():
     clamped = dataclasses.replace(layer.shape, clamp=Clamp(1.702, 7.0))
     for tokens in (1, 17):
         ids = torch.zeros(tokens, 2, dtype=torch.int64)
-        experts.run_resident(clamped, addresses, x[:tokens], ids, ids.float(), 16)
+        run_resident(clamped, addresses, x[:tokens], ids, ids.float(), 16)
 
 
 def launch_mixers(bits):

@@ -8,7 +8,8 @@ import torch
 
 from ktserve.kernels.cpu.kernels import CpuKernels
 from ktserve.kernels.gpu.cache import ExpertCache
-from ktserve.kernels.gpu.experts import add_up, run_picks, run_resident
+from ktserve.kernels.gpu.expert_tiles import run_resident
+from ktserve.kernels.gpu.experts import add_up, run_picks
 from ktserve.kernels.gpu.handoff import Handoff
 from ktserve.kernels.gpu.pinning import pin
 from ktserve.kernels.gpu.rates import measure_rates

@@ -10,7 +10,7 @@ from ktserve.errors import StartupError, one_line
 from ktserve.kernels.cpu.kernels import CpuKernels
 from ktserve.kernels.cpu.memory import huge_pages
 from ktserve.kernels.gpu import attention, delta, latent, linear, rowwise
-from ktserve.kernels.gpu.experts import run_resident
+from ktserve.kernels.gpu.expert_tiles import run_resident
 from ktserve.kernels.gpu.flashinfer_attention import FlashInferAttention
 from ktserve.kernels.gpu.hybrid import HybridExperts
 from ktserve.kernels.gpu.pinning import pin

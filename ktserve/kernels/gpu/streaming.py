@@ -13,7 +13,8 @@ import torch
 
 from ktserve.kernels.cpu.kernels import CpuKernels
 from ktserve.kernels.gpu.cache import ExpertCache
-from ktserve.kernels.gpu.experts import SortedPicks, add_up
+from ktserve.kernels.gpu.expert_tiles import SortedPicks
+from ktserve.kernels.gpu.experts import add_up
 from ktserve.kernels.gpu.pinning import pinned_zeros
 from ktserve.kernels.gpu.rates import Rates
 from ktserve.kernels.matrices import ExpertSet
