@@ -1,6 +1,7 @@
 """Kernels for tests. Without a GPU, its kernels run in Triton's interpreter on CPU tensors."""
 
 import dataclasses
+import time
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +38,19 @@ class InterpretedGpu(GpuKernels):
         return replay
 
 
+class TimedEvent(torch.cpu.Event):
+    """torch's stand-in for a GPU's event keeps no time."""
+
+    def __init__(self, enable_timing=False):
+        self.time = None
+
+    def record(self, stream=None):
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return (end.time - self.time) * 1e3
+
+
 def _allow_loops_over_loaded_bounds():
     """Triton 3.6 calls int() on arrays of one element, which NumPy 2.4 no longer allows."""
     patch = interpreter._patch_lang_tensor
@@ -67,6 +81,7 @@ def _patch_the_language_once_a_launch():
     interpreter.InterpretedFunction.__call__ = call_quickly
 
 
+torch.cpu.Event = TimedEvent
 _allow_loops_over_loaded_bounds()
 _patch_the_language_once_a_launch()
 

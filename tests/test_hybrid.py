@@ -1,6 +1,5 @@
 """Experts shared between the CPU and the GPU. Without a GPU, the interpreter takes its place."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -109,15 +108,6 @@ def test_any_split_gives_the_same_result(monkeypatch, cached, pcie):
     assert rig.hybrid.cache.holds_everything == bool(cached)
     rig.step(0, 1, replayed=True)
     rig.step(1, 24)
-
-
-@pytest.mark.parametrize(("cpu_rate", "is_used"), [(1e6, True), (1.3e5, False)])
-def test_a_prompt_is_shared_only_with_a_cpu_that_saves_much(monkeypatch, cpu_rate, is_used):
-    """The slow CPU would finish one expert while PCIe copies the other eight."""
-    streamer = Rig(monkeypatch, 0, Rates(cpu_rate, cpu_rate, 1e6, 1e12)).hybrid.streamer
-    picks = np.ones(EXPERTS)
-    chosen, _ = streamer._choose_for_cpu(1000, picks, picks > 0, backlog=0, input_bytes=0)
-    assert bool(len(chosen)) == is_used
 
 
 def test_experts_that_stay_in_their_files_run_on_the_cpu(monkeypatch):

@@ -5,7 +5,6 @@ a first place and a count among the sorted picks. The GPU does both, so the host
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -162,20 +161,17 @@ class SortedPicks:
         widest = torch.promote_types(self._x.dtype, self._inner.dtype)
         self._options = tile_options(ids.numel() / count, widest)
 
-    @cached_property
-    def counts(self) -> np.ndarray:
-        """Each expert's picks. Asking waits for the GPU."""
-        return self._spans[1].cpu().numpy()
-
     def run_all(self, addresses: torch.Tensor) -> None:
         # No expert has more than one tile that is not full.
         most = len(self._order) // self._options["TOKENS"] + min(len(addresses), len(self._order))
         self._list_tiles(most, None, addresses)
         self._run_tiles(0, most)
 
-    def lay_out(self, groups: Sequence[np.ndarray], addresses: np.ndarray) -> None:
-        """Each group lists experts, and `addresses` says where each will be when its group runs."""
-        tiles_of, experts = -(-self.counts // self._options["TOKENS"]), np.concatenate(groups)
+    def lay_out(
+        self, groups: Sequence[np.ndarray], addresses: np.ndarray, counts: np.ndarray
+    ) -> None:
+        """Groups list experts. Each has its address when its group runs, and a count of picks."""
+        tiles_of, experts = -(-counts // self._options["TOKENS"]), np.concatenate(groups)
         self._group_tiles = np.cumsum([0, *(tiles_of[group].sum() for group in groups)]).tolist()
         # An even width keeps the second row aligned.
         table = np.full((2, len(addresses) + len(addresses) % 2), -1, dtype=np.int64)

@@ -8,12 +8,13 @@ import torch
 
 from ktserve.kernels.cpu.kernels import CpuKernels
 from ktserve.kernels.gpu.cache import ExpertCache
+from ktserve.kernels.gpu.cpu_share import CpuShare
 from ktserve.kernels.gpu.expert_tiles import run_resident
 from ktserve.kernels.gpu.experts import add_up, run_picks
 from ktserve.kernels.gpu.handoff import Handoff
 from ktserve.kernels.gpu.pinning import pin
 from ktserve.kernels.gpu.rates import measure_rates
-from ktserve.kernels.gpu.streaming import CpuShare, Streamer
+from ktserve.kernels.gpu.streaming import Streamer
 from ktserve.kernels.matrices import ExpertSet
 from ktserve.kernels.staging import MOST_RECORDED_TOKENS, GpuSizes
 from ktserve.logs import Progress, log
@@ -113,7 +114,7 @@ class HybridExperts:
                 return self._run_picks(self.handoff, layer, x, ids, weights, meanwhile)
             if self.streamer:
                 return self.streamer.run(layer, x, ids, weights)
-            share = self._cpu_share.start(experts, np.arange(experts.count), x, ids, weights)
+            share = self._cpu_share.start(experts, x, ids.cpu().numpy(), weights)
             return share.result()[0].to(x.device, copy=True)
 
     def _run_picks(

@@ -33,8 +33,10 @@ def operand_dtype(shape: MatrixShape) -> torch.dtype:
 
 def tile_options(tokens: float, dtype: torch.dtype) -> dict[str, int]:
     """For products with about this many tokens. Each choice is one more kernel to compile."""
-    wide = tokens > 48 and dtype != torch.float32
-    return {"TOKENS": 128 if wide else 32, "num_warps": 8, "num_stages": 3 if wide else 2}
+    if dtype == torch.float32:
+        return {"TOKENS": 32, "num_warps": 8, "num_stages": 2}
+    width = 128 if tokens > 128 else 64
+    return {"TOKENS": width, "num_warps": width // 16, "num_stages": 3}
 
 
 @triton.jit
