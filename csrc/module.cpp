@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <cstring>
 #include <functional>
 #include <utility>
@@ -73,6 +74,18 @@ uint32_t read_memory(Context& context, const uint8_t* data, size_t bytes) {
   return all;
 }
 
+// One copy of `bytes` for each pair of addresses.
+void copy_each(Context& context, const std::vector<uintptr_t>& targets,
+               const std::vector<uintptr_t>& sources, size_t bytes) {
+  constexpr size_t kTaskBytes = 1 << 18;
+  const size_t parts = (bytes + kTaskBytes - 1) / kTaskBytes;
+  context.pool.run(int(targets.size() * parts), [&](int task) {
+    const size_t pair = task / parts, first = task % parts * kTaskBytes;
+    std::memcpy(at(targets[pair] + first), at(sources.at(pair) + first),
+                std::min(kTaskBytes, bytes - first));
+  });
+}
+
 void bind_runtime(nb::module_& m) {
   m.def("usable_levels", usable_levels);
   m.def("formats", [] {
@@ -97,6 +110,9 @@ void bind_runtime(nb::module_& m) {
       .def("read_memory", [](Context& self, uintptr_t data, size_t bytes) {
         return lead(self, [&] { return read_memory(self, at(data), bytes); });
       });
+  m.def("copy_each", [](std::vector<uintptr_t> to, std::vector<uintptr_t> from, size_t bytes) {
+    return Call{[=](Context& c) { copy_each(c, to, from, bytes); }};
+  });
 }
 
 void bind_weights(nb::module_& m) {

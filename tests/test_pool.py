@@ -3,7 +3,9 @@
 import os
 import time
 
+import numpy as np
 import psutil
+import pytest
 import torch
 
 from ktserve.kernels.cpu.extension import native
@@ -22,6 +24,17 @@ def test_threads_that_all_share_one_core_still_finish():
     alone = cpu_kernels(threads=1)
     layer, expected = layer_on(crowded), alone.experts(layer_on(alone), X, IDS, WEIGHTS)
     assert all(torch.equal(crowded.experts(layer, X, IDS, WEIGHTS), expected) for _ in range(200))
+
+
+@pytest.mark.parametrize("size", [1, 1 << 18, (2 << 18) + 5])
+def test_copies_are_whole_and_stay_inside_their_targets(size):
+    sources = np.random.default_rng(0).integers(1, 256, (3, size), dtype=np.uint8)
+    targets, kernels = np.zeros((3, size + 1), np.uint8), cpu_kernels(threads=3)
+    kernels.copy_each(list(targets[:, :-1]), list(sources))
+    assert np.array_equal(targets[:, :-1], sources)
+    assert not targets[:, -1].any()
+    with pytest.raises(ValueError, match="of one size"):
+        kernels.copy_each(list(targets), list(sources))
 
 
 def test_an_idle_pool_sleeps():

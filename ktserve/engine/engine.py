@@ -36,7 +36,7 @@ class Engine:
         self.limits = Ready(plan.context_tokens, config.vocab_size, config.model_type, size)
         prefixes = Prefixes(plan.kv_pages, plan.state_slots, self.store, settings.prefix_caching)
         self.scheduler = Scheduler(prefixes, plan.chunk_tokens, plan.sequences)
-        self._mover = Mover(plan, self.store) if self.store else None
+        self._mover = Mover(plan, self.store, self.model.runtime.cpu) if self.store else None
         self._runner = Runner(self.model)
         self._runner.prepare(progress)
         self._running: tuple[Step, Result] | None = None

@@ -3,7 +3,7 @@
 from ktserve.engine.pages import PagePool
 from ktserve.engine.sequence import Chunk, Sequence, StateSlots, Step
 from ktserve.engine.states import StatePool, state_key
-from ktserve.engine.store import PrefixStore
+from ktserve.engine.store import Entry, PrefixStore
 from ktserve.settings import PAGE_TOKENS
 
 # A template may rewrite the opening of a reply once that is history, as those that think do.
@@ -138,7 +138,7 @@ class Prefixes:
         states: StatePool,
         sequence: Sequence,
         snapshot: bytes | None,
-        stored: list[bytes],
+        stored: list[Entry],
         step: Step,
     ) -> bool:
         start = states.read(snapshot) if snapshot and snapshot in states.snapshots else -1

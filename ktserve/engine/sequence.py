@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ktserve.engine.messages import Generate, Logprobs
 from ktserve.engine.pages import page_key
+from ktserve.engine.store import Entry
 from ktserve.settings import PAGE_TOKENS
 
 
@@ -90,7 +91,7 @@ class Moves:
     """Rows of the cache to copy out under a key, and then rows to fill from stored bytes."""
 
     saves: list[tuple[bytes, int]] = field(default_factory=list)
-    restores: list[tuple[int, bytes]] = field(default_factory=list)
+    restores: list[tuple[int, Entry]] = field(default_factory=list)
 
 
 @dataclass

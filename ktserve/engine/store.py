@@ -21,6 +21,8 @@ _HEADER = struct.Struct("<4sII")
 _MAGIC, _VERSION, _SUFFIX = b"KTPC", 1, ".prefix"
 _MOST_UNWRITTEN_BYTES = 256 << 20
 
+Entry = bytes | memoryview
+
 
 class DiskEntries:
     """The bound covers every model's entries in the folder. `identity` keeps them apart."""
@@ -29,7 +31,7 @@ class DiskEntries:
         self._folder, self._limit = _private_folder(parent), limit
         self._identity = hashlib.blake2b(identity).digest()
         self._sizes: OrderedDict[str, int] = OrderedDict()  # Longest unused first.
-        self._unwritten: dict[str, bytes] = {}
+        self._unwritten: dict[str, Entry] = {}
         self._total = self._unwritten_bytes = 0
         self._changed = threading.Condition()
         self._writer = ThreadPoolExecutor(1)
@@ -48,7 +50,7 @@ class DiskEntries:
     def __contains__(self, key: bytes) -> bool:
         return (name := self._name(key)) in self._unwritten or name in self._sizes
 
-    def put(self, key: bytes, data: bytes) -> None:
+    def put(self, key: bytes, data: Entry) -> None:
         """Returns at once, unless the disk has fallen far behind."""
         if key in self:
             return
@@ -61,7 +63,7 @@ class DiskEntries:
     def flush(self) -> None:
         self._writer.submit(lambda: None).result()
 
-    def get(self, key: bytes) -> bytes | None:
+    def get(self, key: bytes) -> Entry | None:
         name = self._name(key)
         if (data := self._unwritten.get(name)) is not None:
             return data
@@ -78,7 +80,7 @@ class DiskEntries:
     def _name(self, key: bytes) -> str:
         return hashlib.blake2b(key, key=self._identity, digest_size=20).hexdigest() + _SUFFIX
 
-    def _write(self, name: str, data: bytes) -> None:
+    def _write(self, name: str, data: Entry) -> None:
         draft = None
         try:
             descriptor, draft = tempfile.mkstemp(".draft", dir=self._folder)
@@ -110,7 +112,7 @@ class DiskEntries:
             os.unlink(self._folder / name)
 
 
-def _header(name: str, data: bytes) -> bytes:
+def _header(name: str, data: Entry) -> bytes:
     return _HEADER.pack(_MAGIC, _VERSION, zlib.crc32(data, zlib.crc32(name.encode())))
 
 
@@ -133,7 +135,7 @@ def _private_folder(parent: Path) -> Path:
 class PrefixStore:
     def __init__(self, ram_limit: int, disk: DiskEntries | None = None) -> None:
         self._limit, self.disk = ram_limit, disk
-        self._entries: OrderedDict[bytes, bytes] = OrderedDict()  # Longest unused first.
+        self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # Longest unused first.
         self._total = 0
 
     @property
@@ -143,7 +145,7 @@ class PrefixStore:
     def __contains__(self, key: bytes) -> bool:
         return key in self._entries or (self.disk is not None and key in self.disk)
 
-    def put(self, key: bytes, data: bytes) -> None:
+    def put(self, key: bytes, data: Entry) -> None:
         if self.disk:
             self.disk.put(key, data)
         self._total += len(data) - len(self._entries.pop(key, b""))
@@ -151,7 +153,7 @@ class PrefixStore:
         while self._total > self._limit:
             self._total -= len(self._entries.popitem(last=False)[1])
 
-    def fetch(self, keys: list[bytes]) -> list[bytes]:
+    def fetch(self, keys: list[bytes]) -> list[Entry]:
         """The entries that are sound. The others are forgotten."""
         found = {key: self._entries.get(key) for key in keys}
         # Later pages are useless without the earlier, so they are the first to go.

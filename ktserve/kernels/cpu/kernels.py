@@ -98,6 +98,15 @@ class CpuKernels:
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return huge_pages(math.prod(shape) * dtype.itemsize).view(dtype).view(*shape)
 
+    def copy_each(self, targets: Sequence[np.ndarray], sources: Sequence[np.ndarray]) -> None:
+        """On every thread: one alone is far slower than PCIe, above all into untouched memory."""
+        arrays = [*targets, *sources]
+        fits = all(a.flags.c_contiguous and a.nbytes == arrays[0].nbytes for a in arrays)
+        if not fits or len(targets) != len(sources):
+            raise ValueError("copies need pairs of contiguous arrays of one size")
+        to, origins = ([array.ctypes.data for array in side] for side in (targets, sources))
+        self.context.run(native.copy_each(to, origins, arrays[0].nbytes))
+
     def record(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         recording = self._recording = []
         try:
