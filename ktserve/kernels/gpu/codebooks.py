@@ -10,16 +10,17 @@ import torch
 from ktserve.weights.codebooks import CODEBOOKS, codebook
 
 
-def _pairs(values: tuple[int, ...], bias: int) -> np.ndarray:
-    """By two nibbles, their values in bytes 0 and 2."""
-    biased = np.array(values) + bias
-    return np.stack([np.tile(biased, 16), np.zeros(256), biased.repeat(16), np.zeros(256)], axis=1)
+def _words(values: tuple[int, ...], bias: int) -> list[int]:
+    return (np.array(values) + bias).astype(np.uint8).view(np.int32).tolist()
 
+
+# Tables of 16 bytes are compiled into the kernels instead.
+NIBBLE_WORDS = {
+    "IQ4_NL": _words(gguf.quants.IQ4_NL.kvalues, 128),
+    "MXFP4": _words(gguf.quants.MXFP4.kvalues, 12),
+}
 
 _TABLES = {name: codebook(name) for name in CODEBOOKS}
-_TABLES["IQ4_NL"] = _pairs(gguf.quants.IQ4_NL.kvalues, 128)
-_TABLES["MXFP4"] = _pairs(gguf.quants.MXFP4.kvalues, 12)
-
 _SIZES = (table.size // 4 for table in _TABLES.values())
 STARTS = dict(zip(_TABLES, itertools.accumulate(_SIZES, initial=0), strict=False))
 

@@ -8,6 +8,8 @@ Field offsets are those of the block in a file.
 import triton
 import triton.language as tl
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def word(block: tl.tuple, offset: tl.tensor) -> tl.tensor:
@@ -55,3 +57,18 @@ def bits(block: tl.tuple, offset: tl.tensor, first: tl.tensor, COUNT: tl.constex
 def spread(flags: tl.tensor, nibble: tl.tensor) -> tl.tensor:
     """The four bits of a nibble, each as a byte that is 0 or 1."""
     return (((flags >> (4 * nibble)) & 15) * 0x00204081) & 0x01010101
+
+
+@triton.jit
+def pick_bytes(low: tl.tensor, high: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """Byte n is the one, of the eight in two words, that nibble n of `places` names."""
+    if INTERPRETED:
+        both = (high.to(tl.int64) << 32) | (low.to(tl.int64) & 0xFFFFFFFF)
+        picked = tl.zeros_like(places)
+        for n in tl.static_range(4):
+            picked |= ((both >> (8 * ((places >> (4 * n)) & 7))).to(tl.int32) & 0xFF) << (8 * n)
+    else:
+        picked = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, places], tl.int32, True, 1
+        )
+    return picked

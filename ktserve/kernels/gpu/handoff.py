@@ -8,6 +8,7 @@ from ktserve.errors import EngineError
 from ktserve.kernels.cpu.extension import native
 from ktserve.kernels.cpu.kernels import CpuKernels
 from ktserve.kernels.gpu.cache import EVICTION_WINDOW, ExpertCache, choose_fetches, place_fetches
+from ktserve.kernels.gpu.fields import INTERPRETED
 from ktserve.kernels.gpu.pinning import pinned_zeros
 from ktserve.kernels.matrices import ExpertSet
 
@@ -18,7 +19,6 @@ _LAYER = tl.constexpr(native.LAYER)
 _TOKENS = tl.constexpr(native.TOKENS)
 _POSTED = tl.constexpr(native.POSTED)
 _TIMED_OUT = tl.constexpr(native.TIMED_OUT)
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 # A poll crosses PCIe and takes one or two microseconds, so this is ten seconds or more.
 PATIENCE_POLLS = 10_000_000
@@ -33,7 +33,7 @@ def _post(control: tl.tensor, request: tl.tensor) -> None:
     tl.debug_barrier()
     if request is not None:
         flag = control + _POSTED + tl.program_id(0)
-        if _INTERPRETED:
+        if INTERPRETED:
             tl.store(flag, request)
         else:
             tl.inline_asm_elementwise(

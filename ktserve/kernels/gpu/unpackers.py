@@ -14,6 +14,7 @@ from ktserve.kernels.gpu.fields import (
     byte_fields,
     half,
     low_half,
+    pick_bytes,
     short_field,
     spread,
     word,
@@ -25,15 +26,25 @@ def _start_of(name: str) -> int:
     return codebooks.STARTS[name]
 
 
+@triton.constexpr_function
+def _nibble_word(name: str, index: int) -> int:
+    return codebooks.NIBBLE_WORDS[name][index]
+
+
 @triton.jit
 def _nibbles(block: tl.tuple, offset: tl.tensor, w: tl.tensor) -> tl.tensor:
     return byte_fields(block, offset + w % 4 * 4, w // 4 * 4, 4)
 
 
 @triton.jit
-def _look_up_nibbles(block: tl.tuple, nibbles: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
-    table, pairs = block[3] + _start_of(TABLE), nibbles | (nibbles >> 12)
-    return tl.load(table + (pairs & 0xFF)) | (tl.load(table + ((pairs >> 8) & 0xFF)) << 8)
+def _look_up_nibbles(nibbles: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
+    """In registers, eight entries at a time: reading a table in memory is several times slower."""
+    pairs, zeros = nibbles | (nibbles >> 4), tl.zeros_like(nibbles)
+    packed = pick_bytes(pairs, zeros, zeros + 0x4420)
+    places = packed & 0x7777
+    low = pick_bytes(zeros + _nibble_word(TABLE, 0), zeros + _nibble_word(TABLE, 1), places)
+    high = pick_bytes(zeros + _nibble_word(TABLE, 2), zeros + _nibble_word(TABLE, 3), places)
+    return pick_bytes(low, high, ((packed >> 1) & 0x4444) | 0x3210)
 
 
 @triton.jit
@@ -47,7 +58,7 @@ def small_block(block: tl.tuple, g: tl.tensor, w: tl.tensor, FORMAT: tl.constexp
     elif FORMAT == "MXFP4":
         exponent = short_field(block, 0, tl.uint8).to(tl.int32)
         scale = as_float(tl.where(exponent < 2, (exponent + 1) << 21, (exponent - 1) << 23))
-        codes, offset = _look_up_nibbles(block, _nibbles(block, 1, w), FORMAT), 12 * scale
+        codes, offset = _look_up_nibbles(_nibbles(block, 1, w), FORMAT), 12 * scale
     else:
         scale = half(block, 0)
         if FORMAT == "Q8_0":
@@ -58,7 +69,7 @@ def small_block(block: tl.tuple, g: tl.tensor, w: tl.tensor, FORMAT: tl.constexp
             codes, offset = _nibbles(block, 6, w) | (spread(word(block, 2), w) << 4), 16 * scale
         else:
             tl.static_assert(FORMAT == "IQ4_NL")
-            codes, offset = _look_up_nibbles(block, _nibbles(block, 2, w), FORMAT), 128 * scale
+            codes, offset = _look_up_nibbles(_nibbles(block, 2, w), FORMAT), 128 * scale
     return codes, scale, offset
 
 
@@ -142,7 +153,7 @@ def i_quant(block: tl.tuple, g: tl.tensor, w: tl.tensor, FORMAT: tl.constexpr) -
         scale = low_half(head) * (
             (bits(block, 4, 4 * g, 4) | (((head >> (16 + 2 * g)) & 3) << 4)) - 32
         )
-        codes = _look_up_nibbles(block, _nibbles(block, 8 + 16 * g, w), "IQ4_NL")
+        codes = _look_up_nibbles(_nibbles(block, 8 + 16 * g, w), "IQ4_NL")
         offset = 128 * scale
     elif FORMAT == "IQ1_S" or FORMAT == "IQ1_M":
         if FORMAT == "IQ1_S":
