@@ -34,7 +34,7 @@ def operand_dtype(shape: MatrixShape) -> torch.dtype:
 def tile_options(tokens: float, dtype: torch.dtype) -> dict[str, int]:
     """For products with about this many tokens. Each choice is one more kernel to compile."""
     if dtype == torch.float32:
-        return {"TOKENS": 32, "num_warps": 8, "num_stages": 2}
+        return {"TOKENS": 32, "num_warps": 8, "num_stages": 4}
     width = 128 if tokens > 128 else 64
     return {"TOKENS": width, "num_warps": width // 16, "num_stages": 3}
 

@@ -3,6 +3,7 @@
 import itertools
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,13 @@ class _Group(NamedTuple):
     experts: np.ndarray
 
 
+def _addresses(cached: np.ndarray, groups: list[_Group], size: int) -> np.ndarray:
+    addresses = cached.copy()
+    for segment, experts in groups:
+        addresses[experts] = segment.memory.data_ptr() + size * np.arange(len(experts))
+    return addresses
+
+
 class Streamer:
     """The ring is borrowed from the start of the cache's memory."""
 
@@ -43,10 +51,11 @@ class Streamer:
         self._cpu_share, self._layers, self._cache = cpu_share, layers, cache
         self.balance = Balance(rates)
         self._device = device = torch.get_device_module(cache.memory.device)
-        self._copies, self._routed = device.Stream(), device.Event(enable_timing=True)
+        timed = partial(device.Event, enable_timing=True)
+        self._copies, self._routed = device.Stream(), timed()
         self._segment_bytes = segment_bytes([(layer.shape, layer.count) for layer in layers])
         segments = [
-            _Segment(memory, *(device.Event(enable_timing=True) for _ in range(2)), device.Event())
+            _Segment(memory, timed(), timed(), device.Event())
             for memory in cache.memory.split(self._segment_bytes)[:RING_SEGMENTS]
         ]
         self._ring = itertools.cycle(segments)
@@ -66,7 +75,7 @@ class Streamer:
     ) -> torch.Tensor:
         experts, table = self._layers[layer], self._borrow()
         size, stream = experts.shape.bytes, self._device.current_stream(x.device)
-        ahead, self._ahead = self._ahead if self._ahead_layer == layer else [], []
+        ahead = self._ahead if self._ahead_layer == layer else []
         self._routed.record(stream)
         # Shifted, so that skipped picks are counted apart.
         shifted = ids.cpu().numpy() + 1
@@ -83,14 +92,22 @@ class Streamer:
             kept[on_cpu + 1], missing[on_cpu] = on_cpu, False
             share = self._cpu_share.start(experts, x, kept[shifted], weights)
         groups = ahead + self._divide(size, np.flatnonzero(missing))
-        for group in groups[len(ahead) : RING_SEGMENTS]:
-            self._copy(experts, group)
+        self._plan_ahead(layer + 1, table, counts, groups)
+        # A group is copied as soon as the one that had its segment has been launched.
+        copies = [(experts, group) for group in groups]
+        copies += [(self._layers[layer + 1], group) for group in self._ahead]
+        for copy in copies[len(ahead) : RING_SEGMENTS]:
+            self._copy(*copy)
         picks = SortedPicks(experts.shape, experts.count, x, ids, weights)
-        self._run_groups(experts, table[layer].copy(), groups, picks, counts, stream)
-        # The last layer mostly runs on a few tokens only.
-        if layer + 2 < len(self._layers):
-            copied = sum(len(group.experts) for group in groups)
-            self._copy_ahead(layer + 1, table, np.count_nonzero(counts) / len(counts), copied)
+        members = [np.flatnonzero(table[layer]), *(group.experts for group in groups)]
+        picks.lay_out(members, _addresses(table[layer], groups, size), counts)
+        picks.run_group(0)
+        for index, group in enumerate(groups):
+            group.segment.filled.wait(stream)
+            picks.run_group(1 + index)
+            group.segment.consumed.record(stream)
+            if index + RING_SEGMENTS < len(copies):
+                self._copy(*copies[index + RING_SEGMENTS])
 
         if share is None:
             self.balance.note_idle_cpu()
@@ -120,38 +137,17 @@ class Streamer:
         firsts = range(0, len(experts), step)
         return [_Group(next(self._ring), experts[first : first + step]) for first in firsts]
 
-    def _run_groups(
-        self,
-        experts: ExpertSet,
-        addresses: np.ndarray,
-        groups: list[_Group],
-        picks: SortedPicks,
-        counts: np.ndarray,
-        stream: Any,
+    def _plan_ahead(
+        self, layer: int, table: np.ndarray, counts: np.ndarray, before: list[_Group]
     ) -> None:
-        """The cached experts, then each group. Copies are queued for one turn of the ring."""
-        cached = np.flatnonzero(addresses)
-        for segment, members in groups:
-            offsets = experts.shape.bytes * np.arange(len(members))
-            addresses[members] = segment.memory.data_ptr() + offsets
-        picks.lay_out([cached, *(group.experts for group in groups)], addresses, counts)
-        picks.run_group(0)
-        for index, group in enumerate(groups):
-            group.segment.filled.wait(stream)
-            picks.run_group(1 + index)
-            group.segment.consumed.record(stream)
-            if index + RING_SEGMENTS < len(groups):
-                self._copy(experts, groups[index + RING_SEGMENTS])
-
-    def _copy_ahead(self, layer: int, table: np.ndarray, used: float, copied: int) -> None:
-        experts = self._layers[layer]
-        size = experts.shape.bytes
-        in_ring = RING_SEGMENTS * (self._segment_bytes // size)
-        count = min(in_ring, self.balance.count_ahead(size, used, copied))
-        self._ahead_layer = layer
-        self._ahead = self._divide(size, np.flatnonzero(table[layer] == 0)[:count])
-        for group in self._ahead:
-            self._copy(experts, group)
+        """Goes by the counts and groups of the layer before."""
+        self._ahead_layer, self._ahead = layer, []
+        # The last layer mostly runs on a few tokens only.
+        if layer + 1 < len(self._layers):
+            size, used = self._layers[layer].shape.bytes, np.count_nonzero(counts) / len(counts)
+            count = self.balance.count_ahead(size, used, sum(len(g.experts) for g in before))
+            count = min(count, RING_SEGMENTS * (self._segment_bytes // size))
+            self._ahead = self._divide(size, np.flatnonzero(table[layer] == 0)[:count])
 
     def _copy(self, experts: ExpertSet, group: _Group) -> None:
         assert experts.data is not None
