@@ -38,7 +38,12 @@ HYBRID_CASES = {
         "Experts in RAM",
         "--gpu_experts 0",
         [_OFFLOADED],
-        [_DECODE, _FOUR, _PREFILL, _LONG_PREFILL, Job("decode at 32K", 32768, 64)],
+        [
+            *(_DECODE, _FOUR, Job("prefill 64", 64), _PREFILL, _LONG_PREFILL),
+            Job("decode at 32K", 32768, 64),
+            # By now the KV pool is full, so ktserve first copies as many tokens out to RAM.
+            Job("prefill 8192, evicting", 8192),
+        ],
     ),
     "quarter": Case("A quarter in VRAM, uniform", "--gpu_experts 32", _CACHED, [_DECODE]),
     "skewed": Case("A quarter in VRAM, skewed", "--gpu_experts 32", _CACHED, [_DECODE], True),
