@@ -218,7 +218,7 @@ def run_resident(
     weights: torch.Tensor,
     most_pick_tokens: int,
 ) -> torch.Tensor:
-    """For a layer whose experts are all in VRAM. Only up to `most_pick_tokens` can be recorded."""
+    """For a layer whose experts are all in VRAM."""
     if len(x) <= most_pick_tokens:
         return add_up(run_picks(shape, addresses, x, ids, weights))
     picks = SortedPicks(shape, len(addresses), x, ids, weights)

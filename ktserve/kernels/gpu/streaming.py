@@ -64,6 +64,9 @@ class Streamer:
         # What was copied for a layer before its routing was known.
         self._ahead_layer = -1
         self._ahead: list[_Group] = []
+        # Compiled now, as the CPU may get no share until a request is waiting.
+        row = torch.zeros(1, layers[0].shape.down.rows, device=cache.memory.device)
+        add_up(row[:, None], row)
 
     def give_back(self) -> None:
         if self._table is not None:
