@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ktserve.kernels.gpu.activation import gated
-from ktserve.kernels.gpu.gemm.products import strip_product, strip_warps
+from ktserve.kernels.gpu.gemm.strips import strip_product, strip_warps
 from ktserve.kernels.gpu.quant.codebooks import codebooks_on
 from ktserve.kernels.gpu.quant.formats import strip_at
 from ktserve.kernels.matrices import STRIP_ROWS, ExpertShape
