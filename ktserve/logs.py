@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 log = logging.getLogger("ktserve")
@@ -24,15 +25,31 @@ def gibibytes(size: float) -> str:
 class Progress:
     """Logs each phase as it starts and every few seconds after, and tells `listener` the same."""
 
-    def __init__(self, listener: Callable[[str, float], None] | None = None) -> None:
+    def __init__(
+        self, listener: Callable[[str, float], None] | None = None, since: float | None = None
+    ) -> None:
+        """The first phase counts from `since`, on the monotonic clock, or else from now."""
         self._listener = listener
         self._phase = ""
         self._total = self._done = 0
         self._reported_at = 0.0
+        self._begun_at = time.monotonic() if since is None else since
+        self._seconds: dict[str, float] = defaultdict(float)
 
     def begin(self, phase: str, total: int = 0) -> None:
+        if self._phase:
+            self._end_phase()
         self._phase, self._total, self._done = phase, total, 0
         self._report()
+
+    def finish(self) -> None:
+        self._end_phase()
+        phases = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in self._seconds.items())
+        log.info("The engine started in %.1f s: %s", sum(self._seconds.values()), phases)
+
+    def _end_phase(self) -> None:
+        begun_at, self._begun_at = self._begun_at, time.monotonic()
+        self._seconds[self._phase] += self._begun_at - begun_at
 
     def advance(self, amount: int = 1) -> None:
         self._done += amount

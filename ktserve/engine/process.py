@@ -7,6 +7,7 @@ import select
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -93,7 +94,7 @@ def _explain(error: Exception, activity: str) -> str:
     return f"the engine failed: {one_line(error)}"
 
 
-def main(address: str, folder: str) -> None:
+def main(address: str, folder: str, began: float | None = None) -> None:
     settings = msgspec.json.decode(sys.stdin.readline(), type=Settings)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     log_to_stderr(settings.log_level)
@@ -113,13 +114,14 @@ def main(address: str, folder: str) -> None:
 
     watchdog = Watchdog(settings.stall_seconds)
     try:
-        progress = Progress(report_progress)
+        progress = Progress(report_progress, began)
         progress.begin("starting the engine")
         # This waits for the thread that imports it, or else raises what that met.
         from ktserve.engine.engine import Engine
 
         engine = Engine(settings, Path(folder), progress, owns_thread=True)
         engine.watch_towers(lambda: watchdog.note("encoding an image"))
+        progress.finish()
         send(engine.limits)
         _serve(engine, socket, send, watchdog)
     except KtserveError as error:
@@ -134,7 +136,9 @@ def main(address: str, folder: str) -> None:
 if __name__ == "__main__":
     # Ctrl-C reaches the whole process group, and the parent decides what follows.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    began = time.monotonic()
     ThreadPoolExecutor(1).submit(import_for_good, "ktserve.engine.engine")
     if line := sys.stdin.readline():
-        main(*json.loads(line))
+        address, folder = json.loads(line)
+        main(address, folder, began)
     os._exit(0)
