@@ -51,7 +51,8 @@ class LLM:
         flags = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flags.items()}
         settings = Settings(**flags)
         settings, folder = locate(settings)
-        self._engine = Engine(settings, folder, Progress())
+        self._engine = Engine(settings, folder, progress := Progress())
+        progress.finish()
         tokenizer = Tokenizer(folder, settings.trust_remote_code)
         self._prompts = Prompts(tokenizer, self._engine.limits, settings)
         # For each open request, its caller's outputs: another caller may be the one that steps.
