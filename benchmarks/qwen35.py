@@ -4,7 +4,7 @@
 
 This rewrites the head of a file from benchmarks.families if asked, and measures it on the CPU.
 
-The model follows each token with the next in the vocabulary, sampled or not, so its text never
+The model follows each word with the next in the vocabulary, sampled or not, so its text never
 repeats. The head passes the embedding through and adds noise, which makes some guesses wrong.
 """
 
@@ -88,14 +88,25 @@ def _match(width: int) -> float:
 
 
 def link_tokens(file: Path) -> None:
-    """Makes each token's embedding from the next one's row of the output matrix."""
+    """Makes each word's embedding from the next one's row of the output matrix.
+
+    Single bytes stay random, so that replies differ even if a grammar gives them one first token.
+    """
     tensors = {tensor.name: tensor for tensor in Reader(file, "r+").tensors}
     table, output = tensors["token_embd.weight"], tensors["output.weight"]
     width, count = map(int, table.shape)
-    for ids in np.array_split(np.arange(count), 1 + count // 4096):
-        rows = gguf.dequantize(output.data[(ids + 1) % count], output.tensor_type)
+    stored = getattr(gguf.quants, output.tensor_type.name)
+
+    def link(ids: np.ndarray) -> None:
+        # gguf's functions for whole tensors take 16 rows at a time, too few to share among threads.
+        blocks = np.asarray(output.data)[(ids + 1) % count].reshape(-1, stored.type_size)
+        rows = stored.dequantize_blocks(blocks).reshape(-1, width)
         rows *= math.sqrt(width) / np.linalg.norm(rows, axis=1, keepdims=True)
-        table.data[ids] = gguf.quantize(rows + synthetic.EMBEDDING_MEAN, table.tensor_type)
+        rows += synthetic.EMBEDDING_MEAN
+        blocks = gguf.quants.Q4_0.quantize_blocks(rows.reshape(-1, gguf.quants.Q4_0.block_size))
+        table.data[ids] = blocks.reshape(len(ids), -1)
+
+    synthetic.on_every_cpu(link, np.array_split(np.arange(256, count), 1 + count // 512))
 
 
 def set_head(file: Path, kind: str) -> None:
@@ -103,7 +114,8 @@ def set_head(file: Path, kind: str) -> None:
     tensors = {tensor.name: tensor for tensor in Reader(file, "r+").tensors}
     [projection] = (tensor for name, tensor in tensors.items() if name.endswith(_PROJECTION))
     width = int(projection.shape[1])
-    noise = np.linalg.qr(np.random.default_rng(2).standard_normal((width, width))).Q
+    rng = np.random.default_rng(2)
+    noise = rng.permutation(np.eye(width)) * rng.choice([-1, 1], width)
     halves = [np.eye(width) * (kind == "right"), _noise_for(tensors["output.weight"]) * noise]
     values = np.concatenate(halves, axis=1, dtype=np.float32)
     projection.data[:] = gguf.quantize(values, projection.tensor_type)

@@ -8,10 +8,13 @@ residual stream, so that routing follows the token and does not collapse onto a 
 
 import argparse
 import json
-from collections.abc import Iterator
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -25,8 +28,8 @@ from ktserve.weights.recipes import gets_more_bits
 EMBEDDING_MEAN = 0.5
 # The spread of those favours at which an LRU over a quarter of 128 experts hits 75% of the time.
 _SKEW = 1.07
-# Larger tensors repeat their rows, out of step with their experts.
-_MOST_DISTINCT_ROWS = 299_992
+# Larger tensors repeat their rows. Those of experts do so sooner, out of step with the experts.
+_MOST_DISTINCT_ROWS, _MOST_DISTINCT_EXPERT_ROWS = 299_992, 19_014
 _END = "<|endoftext|>"
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
@@ -103,25 +106,46 @@ def write_model(folder: Path, shape: Shape, skewed: bool = False) -> Path:
 
 
 def write_tensors(writer: gguf.GGUFWriter, tensors: list[Tensor]) -> None:
+    end, spans = 0, []
     for name, format_name, sizes, _, _ in tensors:
         kind = gguf.GGMLQuantizationType[format_name]
         byte_shape = gguf.quant_shape_to_byte_shape(sizes, kind)
-        writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), int(np.prod(byte_shape)), kind)
+        size = math.prod(byte_shape)
+        writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), size, kind)
+        spans.append(slice(end, end + size))
+        end += writer.ggml_pad(size, writer.data_alignment)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    rng = np.random.default_rng(0)
-    # Tensors of one kind are overlapping runs of the same random rows, which is far quicker.
-    pools: dict[tuple[object, ...], np.ndarray] = {}
-    for tensor in tensors:
-        rows, key = int(np.prod(tensor.shape[:-1])), tensor[1:]
-        if key not in pools:
-            count = min(rows, _MOST_DISTINCT_ROWS) + 997
-            pool = random_rows(rng, tensor.format_name, count, tensor.shape[-1], *key[2:])
-            pools[key] = np.resize(pool, (rows + 997, pool.shape[1]))
-        first = rng.integers(997)
-        writer.write_tensor_data(pools[key][first : first + rows])
     writer.close()
+    assert writer.path
+    start = writer.ggml_pad(writer.path.stat().st_size, writer.data_alignment)
+    os.truncate(writer.path, start + end)
+    data = np.asarray(np.memmap(writer.path, np.uint8, "r+", start))
+    on_every_cpu(lambda pair: np.copyto(*pair), _copies(tensors, [data[span] for span in spans]))
+
+
+def _copies(tensors: list[Tensor], targets: list[np.ndarray]) -> Iterator[tuple[np.ndarray, ...]]:
+    """Targets and sources. Tensors of one kind are overlapping runs of the same random rows."""
+    rng = np.random.default_rng(0)
+    pools: dict[tuple[object, ...], np.ndarray] = {}
+    for tensor, target in zip(tensors, targets, strict=True):
+        rows, key = math.prod(tensor.shape[:-1]), tensor[1:]
+        if key not in pools:
+            most = _MOST_DISTINCT_EXPERT_ROWS if len(tensor.shape) > 2 else _MOST_DISTINCT_ROWS
+            count = min(rows, most) + 997
+            pools[key] = random_rows(rng, tensor.format_name, count, tensor.shape[-1], *key[2:])
+        pool, left = pools[key], target.reshape(rows, -1)
+        source = pool[rng.integers(997) :]
+        while len(left):
+            yield left[: len(source)], source[: len(left)]
+            left, source = left[len(source) :], pool
+
+
+def on_every_cpu(work: Callable[[Any], object], items: Iterable[Any]) -> None:
+    """For work in NumPy, which lets other threads run."""
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        list(threads.map(work, items))
 
 
 def set_routing(file: Path, skewed: bool) -> None:

@@ -1,7 +1,11 @@
 """The cases that benchmarks.serving times, with each side's flags."""
 
+import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+PENALTY: dict[str, Any] = {"presence_penalty": 1.5}
+SCHEMA: dict[str, Any] = {"json_schema": {"type": "string", "minLength": 1500}}
 
 
 class Job(NamedTuple):
@@ -51,11 +55,10 @@ _RECURRENT_PLACES = {
     ),
     "vram": ("all in VRAM", "", _RECURRENT),
 }
-_LONG_STRING = '{"type": "string", "minLength": 1500}'
 _RECURRENT_JOBS = [
     _DECODE,
-    _DECODE._replace(name="decode, with a penalty", fields='{"presence_penalty": 1.5}'),
-    _DECODE._replace(name="decode, with a schema", fields=f'{{"json_schema": {_LONG_STRING}}}'),
+    _DECODE._replace(name="decode, with a penalty", fields=json.dumps(PENALTY)),
+    _DECODE._replace(name="decode, with a schema", fields=json.dumps(SCHEMA)),
     Job("decode, 16 streams", 32, 48, 16),
     *(Job(f"prefill {tokens}", tokens) for tokens in (64, 8192, 32768)),
     Job("prefill 400 after 16K cached", 400, cached_tokens=16384),
