@@ -20,9 +20,12 @@ def sample(
     logits: torch.Tensor, settings: Sequence[Sampling], positions: Sequence[int]
 ) -> torch.Tensor:
     """One int32 token for each row, or -1 where the logits are not finite."""
-    if not logits.is_cpu:
-        return sample_together(logits, settings, positions)
     table = list(map(_parameters, settings, positions))
+    if not logits.is_cpu:
+        if any(row[-1] < _NO_XTC for row in table):
+            return sample_together(logits, settings, positions)
+        with torch.cuda.device(logits.device):
+            return _draw_on_gpu(logits, table)
     tokens = draw_tokens(logits, [row[:-1] for row in table])
     for row, parameters in enumerate(table):
         if parameters[-1] < _NO_XTC and tokens[row] >= 0:
@@ -30,10 +33,19 @@ def sample(
     return tokens
 
 
+def _draw_on_gpu(logits: torch.Tensor, table: list[list[float]]) -> torch.Tensor:
+    from ktserve.kernels.gpu import sampling  # Triton is not needed without a GPU.
+
+    rows = [row[:-1] for row in table]
+    pinned = torch.tensor(rows, dtype=torch.float32, pin_memory=logits.is_cuda)
+    parameters = pinned.to(logits.device, non_blocking=True)
+    return sampling.draw_tokens(logits.float().contiguous(), parameters)
+
+
 def sample_together(
     logits: torch.Tensor, settings: Sequence[Sampling], positions: Sequence[int]
 ) -> torch.Tensor:
-    """The same on whole tensors, without waiting for the device."""
+    """The same by sorting whole rows, which XTC needs on a GPU. It does not wait for the device."""
     peaks, tokens = logits.max(dim=1)
     if any(each.temperature for each in settings):
         table = [_parameters(*row) for row in zip(settings, positions, strict=True)]
