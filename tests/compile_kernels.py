@@ -20,7 +20,7 @@ from ktserve.experts.store import ExpertStore
 from ktserve.kernels import sizes
 from ktserve.kernels.compressed import CompressedLayer, Compressor
 from ktserve.kernels.cpu.extension import native
-from ktserve.kernels.gpu import activation, rowwise, streams
+from ktserve.kernels.gpu import activation, rowwise, sampling, streams
 from ktserve.kernels.gpu.attention import (
     compressed,
     compressor,
@@ -104,6 +104,7 @@ def launch_rowwise():
     rowwise.normalise(x, Norm(x[0], 1e-6), x)
     rowwise.add_gated(x, x, x)
     rowwise.fill_awaited_tokens(ids[0].int(), ids[0].int())
+    sampling.draw_tokens(torch.empty(1, 248320), x)
 
 
 def deepseek_layer(cpu, x, bits, fewest_expanded=256):
