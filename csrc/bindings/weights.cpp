@@ -5,6 +5,7 @@
 #include "formats/codebooks.h"
 #include "ops/experts.h"
 #include "ops/linear.h"
+#include "ops/packed_int4.h"
 #include "ops/quantise.h"
 #include "ops/strips.h"
 
@@ -38,8 +39,14 @@ void bind_weights(nb::module_& m) {
       }))
       .def("place", [](Experts& self, int expert, uintptr_t data) { self.place(expert, at(data)); })
       .def("picks", &Experts::picks);
-  m.def("interleave", [](Matrix source, uintptr_t strips) {
-    return Call{[=](Context& c) { interleave(c, source, at(strips)); }};
+  nb::class_<StripWriter>(m, "StripWriter");
+  m.def("from_rows", [](Matrix source, uintptr_t strips) { return from_rows(source, at(strips)); });
+  m.def("from_packed_int4",
+        [](Matrix shape, int packing, size_t stride, uintptr_t heads, uintptr_t strips) {
+          return from_packed_int4(shape, Int4Packing(packing), stride, at(heads), at(strips));
+        });
+  m.def("write_strips", [](std::vector<StripWriter> writers) {
+    return Call{[=](Context& c) { write_strips(c, writers); }};
   });
   m.def("quantise", [](Matrix source, Matrix target, uintptr_t strips) {
     return Call{[=](Context& c) { quantise(c, source, target, at(strips)); }};

@@ -1,26 +1,13 @@
 #include "ops/strips.h"
 
+#include <algorithm>
 #include <cstring>
 
+#include "ops/four_words.h"
 #include "runtime/buffer.h"
 #include "runtime/numa.h"
 
 namespace kt {
-namespace {
-
-using FourWords = uint32_t __attribute__((vector_size(16)));
-
-// Transposes four words of four rows.
-void interleave_square(const uint8_t* from, size_t row_bytes, uint8_t* to) {
-  FourWords rows[4];
-  for (int r = 0; r < 4; ++r) std::memcpy(&rows[r], from + r * row_bytes, 16);
-  for (int w = 0; w < 4; ++w) {
-    const FourWords column = {rows[0][w], rows[1][w], rows[2][w], rows[3][w]};
-    std::memcpy(to + w * 4 * kStripRows, &column, 16);
-  }
-}
-
-}  // namespace
 
 void interleave_strip(const Matrix& source, int index, uint8_t* to) {
   const int rows = std::min(kStripRows, source.rows - index * kStripRows);
@@ -44,21 +31,52 @@ void interleave_strip(const Matrix& source, int index, uint8_t* to) {
     if (layout.lead_bytes == 1) copy_field(block, 1);
     if (layout.lead_bytes == 2) copy_field(block, 2);
     for (; rows == kStripRows && at + 16 <= end; at += 16) {
-      for (int r = 0; r < kStripRows; r += 4) {
-        interleave_square(from + r * row_bytes + at, row_bytes, to + kStripRows * at + 4 * r);
-      }
+      // Sixteen short rows side by side are more than the hardware's prefetcher follows.
+      const uint8_t* ahead = from + kStripRows * (row_bytes + at);
+      for (int line = 0; line < 4; ++line) __builtin_prefetch(ahead + 64 * line, 0, 2);
+      interleave_four_words(from + at, row_bytes, to + kStripRows * at,
+                            [](FourWords words) { return words; });
     }
     for (; at + 4 <= end; at += 4) copy_field(at, 4);
     if (at < end) copy_field(at, end - at);
   }
 }
 
-void interleave(Context& context, const Matrix& source, uint8_t* strips) {
+StripWriter from_rows(const Matrix& source, uint8_t* strips) {
+  return {source, [=](int first, int end) {
+            for (int index = first; index < end; ++index) {
+              interleave_strip(source, index, strips + index * source.strip_bytes());
+            }
+          }};
+}
+
+void write_strips(Context& context, const std::vector<StripWriter>& writers) {
+  struct Piece {
+    const StripWriter* writer;
+    int first, end;
+  };
+  size_t total = 0;
+  for (const auto& [shape, _] : writers) total += shape.strips() * shape.strip_bytes();
+  const size_t piece_bytes = std::clamp<size_t>(total / 4 / context.pool.threads(), 1, 1 << 20);
+  // Every node gets as many pieces, which the pool then gives to its own threads.
+  const int64_t nodes = context.pool.nodes();
+  std::vector<Piece> pieces;
+  for (int node = 0; node < nodes; ++node) {
+    for (const StripWriter& writer : writers) {
+      const int64_t strips = writer.shape.strips();
+      const int64_t step = piece_bytes / writer.shape.strip_bytes() + 1;
+      const int64_t cuts = divide_up(strips, nodes * step);
+      const auto edge = [&](int64_t cut) { return int(strips * cut / (nodes * cuts)); };
+      for (int64_t cut = node * cuts; cut < (node + 1) * cuts; ++cut) {
+        pieces.push_back({&writer, edge(cut), edge(cut + 1)});
+      }
+    }
+  }
   context.pool.run(
-      source.strips(),
-      [&](int index) {
+      int(pieces.size()),
+      [&](int task) {
         const LocalMemory local(context.binds_memory);
-        interleave_strip(source, index, strips + index * source.strip_bytes());
+        pieces[task].writer->write(pieces[task].first, pieces[task].end);
       },
       Reach::kOwnNode);
 }

@@ -1,6 +1,9 @@
 // Interleaving rows into strips (formats/layout.h), and running a kernel on one strip.
 #pragma once
 
+#include <functional>
+#include <vector>
+
 #include "runtime/context.h"
 
 namespace kt {
@@ -15,9 +18,18 @@ struct alignas(64) StripSums {
 // A stride for rows of `bytes` that is an odd number of cache lines, so rows share no cache set.
 constexpr size_t spread_stride(size_t bytes) { return bytes | 64; }
 
-// Writes source.strips() strips. `source` holds rows as a file does. Each node is the first to
-// touch the rows that it will compute, which puts them in its memory.
-void interleave(Context& context, const Matrix& source, uint8_t* strips);
+// Fills a matrix of this shape: write(first, end) makes those of its strips.
+struct StripWriter {
+  Matrix shape;
+  std::function<void(int, int)> write;
+};
+
+// `source` holds rows as a file does.
+StripWriter from_rows(const Matrix& source, uint8_t* strips);
+
+// Each node is the first to touch the rows that it will compute, which puts them in its memory.
+// Given many matrices, threads work far apart, and so each clears other huge pages.
+void write_strips(Context& context, const std::vector<StripWriter>& writers);
 
 void interleave_strip(const Matrix& source, int index, uint8_t* to);
 

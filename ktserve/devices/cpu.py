@@ -1,11 +1,11 @@
 """The CPU: its thread pool, its memory, and captured runs of native calls."""
 
 import math
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
@@ -16,16 +16,23 @@ from ktserve.kernels.cpu import compressed, ops, selection
 from ktserve.kernels.cpu.extension import native
 from ktserve.kernels.cpu.operands import address
 from ktserve.kernels.cpu.streams import NativeStreams
+from ktserve.kernels.cpu.strips import prepare, write_strips
 from ktserve.kernels.matrices import Arena, ExpertSet, ExpertShape, Matrix, MatrixShape
 from ktserve.kernels.streams import StreamKernels
-from ktserve.weights.file_pages import advise
+from ktserve.weights.file_pages import read_ahead, release
 from ktserve.weights.tensors import StoredExpert, StoredTensor
 
-_REPACKED_AT_ONCE = 8
-
+# Enough for every thread of the pool to have huge pages of its own.
+_INTERLEAVED_AT_ONCE = 64 << 20
+# They repack with NumPy, and advise the page cache.
+_HELPER_THREADS = 8
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
+
+
+def experts_at_once(shape: ExpertShape) -> int:
+    return max(1, _INTERLEAVED_AT_ONCE // shape.bytes)
 
 
 class _Launcher(threading.local):
@@ -109,50 +116,35 @@ class CpuDevice:
         self.convolve = launcher.bind(ops.convolve)
         self.streams: StreamKernels = NativeStreams(launcher)
 
-    def interleave(
-        self, tensor: StoredTensor, strips: torch.Tensor, blocks: np.ndarray | None = None
-    ) -> None:
-        """`blocks` are the tensor's, if someone has made them already."""
-        shape, stored = MatrixShape.of(tensor), tensor.original or tensor
-        blocks = stored.blocks() if blocks is None else blocks
-        assert blocks.flags.c_contiguous and len(strips) >= shape.bytes
-        source = MatrixShape.of(stored).at(blocks.ctypes.data, interleaved=False)
-        to = address(strips, dtype=torch.uint8)
-        if tensor.original:
-            self.context.run(native.quantise(source, shape.at(to), to))
-        else:
-            self.context.run(native.interleave(source, to))
-        tensor.unmap_pages()
-        if self._releases_pages:
-            advise(tensor, os.POSIX_FADV_DONTNEED)
+    def interleave(self, tensor: StoredTensor, strips: torch.Tensor) -> None:
+        assert len(strips) >= MatrixShape.of(tensor).bytes
+        write_strips(self.context, [prepare(tensor)], [address(strips, dtype=torch.uint8)])
+        release([tensor], self._releases_pages)
 
     def interleave_experts(
         self, experts: list[StoredExpert], targets: Iterable[torch.Tensor]
     ) -> Iterator[torch.Tensor]:
-        """Fills a target with each expert, and yields it."""
-
-        def blocks_of(expert: StoredExpert) -> list[np.ndarray]:
-            return [(tensor.original or tensor).blocks() for tensor in expert]
-
+        """Fills a target with each expert, and yields it. It fills `experts_at_once` together."""
         if not experts:
             return
         shape, targets = ExpertShape.of(experts[0]), iter(targets)
+        count = experts_at_once(shape)
         repacked = any((tensor.original or tensor).repack for tensor in experts[0])
-        # Repacking is NumPy's work, done for a few experts at a time to bound its memory.
-        with ThreadPoolExecutor(_REPACKED_AT_ONCE) as threads:
-            for first in range(0, len(experts), _REPACKED_AT_ONCE):
-                some = experts[first : first + _REPACKED_AT_ONCE]
-                for expert in experts[first + _REPACKED_AT_ONCE :][:_REPACKED_AT_ONCE]:
-                    for tensor in expert:
-                        advise(tensor, os.POSIX_FADV_WILLNEED)
-                made = list((threads.map if repacked else map)(blocks_of, some))
-                for expert, three, to in zip(some, made, targets, strict=False):
-                    for tensor, blocks, offset in zip(expert, three, shape.offsets, strict=True):
-                        self.interleave(tensor, to[offset:], blocks)
+        with ThreadPoolExecutor(_HELPER_THREADS) as threads:
+            for first in range(0, len(experts), count):
+                some, rows = experts[first : first + count], []
+                threads.submit(read_ahead, chain(*experts[first + count :][:count]))
+                for expert, row in zip(some, targets, strict=False):
+                    assert len(row) >= shape.bytes
+                    rows.append(row)
                     if expert.biases:
                         biases = expert.bias_values().view(np.uint8)
-                        to[shape.bias_offset :][: len(biases)] = torch.from_numpy(biases)
-                    yield to
+                        row[shape.bias_offset :][: len(biases)] = torch.from_numpy(biases)
+                starts = [address(row, dtype=torch.uint8) for row in rows]
+                prepared = (threads.map if repacked else map)(prepare, chain(*some))
+                write_strips(self.context, prepared, (s + n for s in starts for n in shape.offsets))
+                threads.submit(release, chain(*some), self._releases_pages)
+                yield from rows
 
     def load_matrix(self, tensor: StoredTensor) -> Matrix:
         if tensor not in self._matrices:

@@ -1,5 +1,6 @@
 """Loads experts to their homes, and keeps those in RAM. csrc/experts/store.h has the policy."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ktserve.devices.cpu import CpuDevice
+from ktserve.devices.cpu import CpuDevice, experts_at_once
 from ktserve.devices.memory import huge_pages
 from ktserve.devices.pinning import pinned_zeros
 from ktserve.experts.disk import ExpertFiles, is_read_in_place
@@ -83,8 +84,10 @@ class ExpertStore:
     ) -> Iterator[torch.Tensor]:
         offsets = self.homes.homes_in_vram(layer)
         wanted = range(len(experts)) if every else sorted([*rows, *offsets])
-        passing = pinned_zeros([ExpertShape.of(experts[0]).bytes], torch.uint8, self._device)
-        targets = (rows.get(expert, passing) for expert in wanted)
+        shape = ExpertShape.of(experts[0])
+        count = min(experts_at_once(shape), len(wanted) - len(rows))
+        passing = itertools.cycle(pinned_zeros([count, shape.bytes], torch.uint8, self._device))
+        targets = (rows[expert] if expert in rows else next(passing) for expert in wanted)
         filled = self._cpu.interleave_experts([experts[expert] for expert in wanted], targets)
         for expert, data in zip(wanted, filled, strict=True):
             if expert in offsets and self._vram is not None:

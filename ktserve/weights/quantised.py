@@ -11,15 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ktserve.weights.repacking import EXPONENT_TYPES, check_floats, make_blocks, refuse, swap_bits
+from ktserve.weights.packed_int4 import AWQ_ROWS, PackedInt4, Packing
+from ktserve.weights.repacking import EXPONENT_TYPES, check_floats, refuse
 from ktserve.weights.small_floats import fp8, mxfp4, nvfp4, warn_of_widened
 from ktserve.weights.tensors import StoredTensor
-
-# Nibble i of an AWQ word belongs to this row of its eight.
-_AWQ_ROWS = [0, 2, 4, 6, 1, 3, 5, 7]
-# Nibble i of a word in our blocks belongs to this column of its eight.
-_PAIRED_COLUMNS = [0, 4, 1, 5, 2, 6, 3, 7]
-_SQUARES_AT_ONCE = 64
 
 
 def join_quantised(
@@ -97,44 +92,12 @@ def _compressed(codes: StoredTensor, left: dict[str, StoredTensor], module: str)
     width = np.dtype(np.int64 if shape and shape.format_name == "I64" else np.int32)
     if shape and shape.mapped.view(width)[0, -1] != columns:
         refuse(codes, "is not in 4-bit integers")
-    # Zero points are packed down the rows.
-    zero_rows = (lambda: _nibbles(_transposed(zeros)).T[: codes.rows]) if zeros else None
-    words = partial(_paired, codes.mapped)
-    return _int4(codes, codes.rows, columns, scales, scales.to_floats, zero_rows, words)
+    zero_rows = partial(_zeros_down_rows, zeros, codes.rows) if zeros else None
+    return _int4(codes, Packing.ROWS, (codes.rows, columns), scales, zero_rows)
 
 
-def _paired(packed: np.ndarray) -> np.ndarray:
-    """Two swaps take each word's nibbles 0-7 to _PAIRED_COLUMNS."""
-    return swap_bits(np.array(packed).view(np.uint32), [(8, 0x0000FF00), (4, 0x00F000F0)])
-
-
-def _awq_words(packed: np.ndarray) -> np.ndarray:
-    """Each 8 by 8 square of nibbles is transposed by swapping bits between its eight words."""
-    squares = packed.view(np.uint32).reshape(len(packed) // 8, 8, -1)
-    words = np.empty((squares.shape[2], 8, len(squares)), np.uint32)
-    for first in range(0, len(squares), _SQUARES_AT_ONCE):
-        some = slice(first, first + _SQUARES_AT_ONCE)
-        planes = np.stack([squares[some, column] for column in _PAIRED_COLUMNS])
-        for step, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
-            low, high = planes.reshape(-1, 2, step, planes[0].size).swapaxes(0, 1)
-            moved = low >> 4 * step
-            moved ^= high
-            moved &= mask
-            high ^= moved
-            moved <<= 4 * step
-            low ^= moved
-        for plane, row in zip(planes, _AWQ_ROWS, strict=True):
-            words[:, row, some] = plane.T
-    return words.reshape(-1, len(squares))
-
-
-def _transposed(words: StoredTensor) -> np.ndarray:
-    """In bands of rows, as a whole column's words would all fall in one set of the cache."""
-    source = np.asarray(words.mapped).view(np.uint32)
-    out = np.empty(source.shape[::-1], np.uint32)
-    for first in range(0, len(source), 16):
-        out[:, first : first + 16] = source[first : first + 16].T
-    return out.view(np.uint8)
+def _zeros_down_rows(zeros: StoredTensor, rows: int) -> np.ndarray:
+    return _nibbles(zeros.mapped.view(np.uint32).T.copy().view(np.uint8)).T[:rows]
 
 
 def _gptq_or_awq(
@@ -148,51 +111,46 @@ def _gptq_or_awq(
     if zeros.shape != (scales.rows, rows // 8) or rows not in (codes.columns, 8 * codes.columns):
         refuse(codes, "is not in the 4-bit layout of GPTQ or of AWQ's gemm version")
 
-    def factors() -> np.ndarray:
-        return scales.to_floats().T
-
     if codes.columns == rows:
         # The first version of the format stores each zero point less one.
         def zero_rows() -> np.ndarray:
             return _nibbles(zeros.mapped).T + (layout != "gptq_v2")
 
-        def words() -> np.ndarray:
-            return _paired(_transposed(codes))
-
-        return _int4(codes, rows, 8 * codes.rows, scales, factors, zero_rows, words)
+        return _int4(codes, Packing.COLUMNS, (rows, 8 * codes.rows), scales, zero_rows)
 
     def awq_zeros() -> np.ndarray:
-        values = _nibbles(zeros.mapped).reshape(zeros.rows, -1, 8)[:, :, np.argsort(_AWQ_ROWS)]
+        values = _nibbles(zeros.mapped).reshape(zeros.rows, -1, 8)[:, :, np.argsort(AWQ_ROWS)]
         return values.reshape(zeros.rows, -1).T
 
-    awq_words = partial(_awq_words, codes.mapped)
-    return _int4(codes, rows, codes.rows, scales, factors, awq_zeros, awq_words)
+    return _int4(codes, Packing.AWQ, (rows, codes.rows), scales, awq_zeros)
 
 
 def _int4(
     codes: StoredTensor,
-    rows: int,
-    columns: int,
+    packing: Packing,
+    shape: tuple[int, int],
     scales: StoredTensor,
-    factors: Callable[[], np.ndarray],
     zeros: Callable[[], np.ndarray] | None,
-    words: Callable[[], np.ndarray],
 ) -> StoredTensor:
-    """The functions give whole matrices: [rows, groups], and the words of our blocks."""
+    """`zeros` gives them all, as [rows, groups]."""
+    rows, columns = shape
     group, uneven = divmod(rows * columns, math.prod(check_floats(scales).shape))
     if uneven or group % 32 or columns % group:
         refuse(codes, "has groups that are not a multiple of 32 columns")
-    if scales.format_name == "F32" and (factors().view(np.uint32) & 31).any():
+    if scales.format_name == "F32" and (scales.to_floats().view(np.uint32) & 31).any():
         refuse(codes, "has scales with more bits than half precision")
     block = math.gcd(group, 128)
     short = block == 32 and zeros is None and scales.format_name == "BF16"
 
-    def repack(span: slice) -> np.ndarray:
-        heads: np.ndarray = np.ascontiguousarray(factors().reshape(rows, -1)[span]).view(np.uint32)
-        heads = (
-            (heads >> 16).astype(np.uint16) if short else heads | (zeros()[span] if zeros else 8)
-        )
-        return make_blocks(heads.repeat(group // block, axis=1), words()[span])
+    def heads(span: slice) -> np.ndarray:
+        if short:
+            values: np.ndarray = scales.mapped.view(np.uint16).reshape(rows, -1)[span]
+        else:
+            factors = scales.to_floats().view(np.uint32)
+            values = (factors.reshape(rows, -1) if packing == Packing.ROWS else factors.T)[span]
+            values = values | (zeros()[span] if zeros else 8)
+        return values if group == block else values.repeat(group // block, axis=1)
 
     name = "INT4_32S" if short else f"INT4_{block}"
-    return replace(codes, format_name=name, shape=(rows, columns), repack=repack)
+    repack = PackedInt4(packing, codes.mapped, heads)
+    return replace(codes, format_name=name, shape=shape, repack=repack)

@@ -1,8 +1,6 @@
 """A tensor as its file holds it: mapped, and not read until someone asks."""
 
-import ctypes
 import math
-import mmap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,8 +10,6 @@ import numpy as np
 
 from ktserve.weights.decoding import decode
 from ktserve.weights.formats import FORMATS, BlockFormat
-
-_libc = ctypes.CDLL(None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,14 +90,6 @@ class StoredTensor:
         fitting = (name for name in choices if self.columns % FORMATS[name].columns == 0)
         name = next(fitting, None)
         return replace(self, format_name=name, original=self) if name else self
-
-    def unmap_pages(self) -> None:
-        """Stops the file's pages counting as ours once they are copied. They can be read again."""
-        if isinstance(self.mapped, np.memmap):
-            start = self.mapped.ctypes.data
-            skew = start % mmap.PAGESIZE
-            size = ctypes.c_size_t(self.mapped.nbytes + skew)
-            _libc.madvise(ctypes.c_void_p(start - skew), size, mmap.MADV_DONTNEED)
 
 
 class Activation(NamedTuple):
