@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from ktserve import LLM
 from ktserve.errors import StartupError
+from ktserve.kernels.cpu.strips import prepare
 from ktserve.kernels.references import relative_error
 from ktserve.weights.files import open_weights
 from tests import models
@@ -212,11 +213,13 @@ def test_newer_gguf_types_with_a_scale_for_each_expert(tmp_path, number, scales,
     assert np.array_equal(stored.row_slice(60, 20).to_floats(), expected[60:80])
 
 
-def test_awq_wider_than_one_pass_of_its_repacking(tmp_path):
-    codes, order = integers(0, 0, 16, 1152, 24), [0, 2, 4, 6, 1, 3, 5, 7]
-    tensors = {"qweight": pack(codes, order), "qzeros": torch.zeros(9, 3, dtype=torch.int32)}
-    stored = reopen(tmp_path, tensors | {"scales": torch.ones(9, 24).half()})["m.weight"]
-    assert np.array_equal(stored.to_floats(), codes.T)
+@pytest.mark.parametrize("name", [name for name in CASES if "INT4" in CASES[name][1]])
+def test_packed_codes_go_straight_to_whole_strips(tmp_path, name):
+    (tensors, values), _ = CASES[name]
+    stored, kernels = reopen(tmp_path, tensors, name)["m.weight"].row_slice(32, 96), cpu_kernels()
+    assert prepare(stored).packed
+    got = kernels.embed(kernels.load_matrix(stored), torch.arange(96, dtype=torch.int32), 1)
+    assert torch.allclose(got, values[32:128], rtol=1e-6, atol=1e-6)
 
 
 @pytest.mark.parametrize("source", ["BF16", "FP8_128"])

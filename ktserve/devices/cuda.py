@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from ktserve.devices.cpu import CpuDevice
+from ktserve.devices.cpu import CpuDevice, experts_at_once
 from ktserve.devices.flashinfer import FlashInferAttention
 from ktserve.devices.memory import huge_pages
 from ktserve.devices.pinning import pin
@@ -125,7 +125,8 @@ class CudaDevice:
     def load_experts(self, experts: list[StoredExpert]) -> ExpertSet:
         shape = ExpertShape.of(experts[0])
         data = self._arena.take(len(experts) * shape.bytes).view(len(experts), -1)
-        staged = self._cpu.interleave_experts(experts, itertools.repeat(huge_pages(shape.bytes)))
+        staging = huge_pages(experts_at_once(shape) * shape.bytes).view(-1, shape.bytes)
+        staged = self._cpu.interleave_experts(experts, itertools.cycle(staging))
         for row, expert in zip(data, staged, strict=True):
             row.copy_(expert)
         loaded = ExpertSet(shape, experts, data)

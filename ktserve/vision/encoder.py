@@ -17,6 +17,7 @@ from ktserve.logs import log
 from ktserve.scheduler.requests import Image
 from ktserve.vision.description import StoredTower
 from ktserve.vision.towers import Tower
+from ktserve.weights.file_pages import release
 from ktserve.weights.tensors import StoredTensor
 
 # Tensors start at multiples of this many values, which tensor cores need.
@@ -94,7 +95,7 @@ class Encoder:
             room = memory[start : start + values.nbytes].view(values.dtype)
             self._kept[name] = room.copy_(values)
             start += round_up(values.nbytes, _ALIGNMENT)
-            tensor.unmap_pages()
+            release([tensor])
         try:
             if gpu:
                 pin(memory, self, gpu)
