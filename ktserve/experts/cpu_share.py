@@ -1,43 +1,96 @@
-"""The CPU's part of a prompt's experts, run from another thread so that this one feeds the GPU."""
+"""The CPU's part of a prompt's experts, run from another thread so that this one feeds the GPU.
+
+It is the GPU that waits for the sums, so the next layer is launched while they are computed.
+"""
 
 import os
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 import torch
 
 from ktserve.devices.cpu import CpuDevice
 from ktserve.devices.pinning import pinned_zeros
+from ktserve.kernels.gpu.moe.decode import add_up
+from ktserve.kernels.gpu.moe.flags import await_flag
 from ktserve.kernels.matrices import ExpertLayer
+
+# Past this the host waits instead, as a GPU that drives a display ends kernels that run long.
+_MOST_POLLED_SECONDS = 0.03
 
 
 class CpuShare:
-    def __init__(self, cpu: CpuDevice) -> None:
-        self._cpu = cpu
+    """Each layer calls `fetch`, `start`, `add_to` and `join`, in that order."""
+
+    def __init__(self, cpu: CpuDevice, device: torch.device, hidden: int) -> None:
+        self._cpu, self._device = cpu, torch.get_device_module(device)
         self._thread = ThreadPoolExecutor(1, initializer=self._pin)
         self._buffers: list[torch.Tensor] = []
+        self._fetched = self._device.Event()
+        # The number of the latest share to have ended.
+        self._flag, self._number = pinned_zeros([1, 1], torch.int32, device), 0
+        self._running: Future[float] | None = None
+        self._failure: Exception | None = None
+        # Compiled now, as the CPU may get no share until a request is waiting.
+        row = torch.zeros(1, hidden, device=device)
+        await_flag(self._flag, 0)
+        add_up(row[:, None], row)
 
     def _pin(self) -> None:
         with suppress(OSError, ValueError):
             os.sched_setaffinity(0, {self._cpu.leader_cpu})
 
-    def start(
-        self, experts: ExpertLayer, x: torch.Tensor, ids: np.ndarray, weights: torch.Tensor
-    ) -> Future[tuple[torch.Tensor, float]]:
-        """Gives the sum over the ids that are not -1, in pinned memory, and when it was ready."""
+    def fetch(self, experts: ExpertLayer, x: torch.Tensor, weights: torch.Tensor) -> None:
+        """Does all that need not wait for the routing. A `start` may follow, or not."""
         if not self._buffers or len(self._buffers[0]) < len(x):
             # The GPU may still be reading the old ones.
-            torch.get_device_module(x.device).synchronize()
+            self._device.synchronize()
             self._buffers = [pinned_zeros(t.shape, t.dtype, x.device) for t in (x, weights, x)]
         host_x, host_weights, out = (buffer[: len(x)] for buffer in self._buffers)
         host_x.copy_(x, non_blocking=True)
-        # Made here, so that the other thread needs the GIL only once before it starts.
-        call = self._cpu.capture(
-            partial(self._cpu.experts, experts, host_x, torch.from_numpy(ids), host_weights, out)
-        )
-        # This one waits for both.
-        host_weights.copy_(weights)
-        return self._thread.submit(lambda: (call(), time.perf_counter()))
+        host_weights.copy_(weights, non_blocking=True)
+        self._fetched.record()
+        self._ids, self._out = torch.empty(weights.shape, dtype=torch.int64), out
+        self._number = self._number % (1 << 30) + 1
+
+        def compute() -> torch.Tensor:
+            self._cpu.experts(experts, host_x, self._ids, host_weights, out)
+            return self._cpu.copy_rows(torch.full_like(self._flag, self._number), self._flag)
+
+        # Captured here, so that the GPU's wait ends without the other thread taking the GIL again.
+        self._compute = self._cpu.capture(compute)
+
+    def start(self, ids: np.ndarray) -> None:
+        """Computes the sum over the ids that are not -1."""
+        self._ids.numpy()[:] = ids
+        compute, number = self._compute, self._number
+
+        def run() -> float:
+            try:
+                compute()
+            except Exception as error:
+                self._failure = error
+                self._flag.numpy().fill(number)
+            return time.perf_counter()
+
+        self._fetched.synchronize()
+        self._running = self._thread.submit(run)
+
+    def add_to(self, sums: torch.Tensor, expected_seconds: float) -> torch.Tensor:
+        if self._running and expected_seconds > _MOST_POLLED_SECONDS:
+            wait([self._running])
+        await_flag(self._flag, self._number)
+        return add_up(sums[:, None], self._out)
+
+    def join(self) -> float | None:
+        """When the share was ready, if one was started since the last call."""
+        running, self._running = self._running, None
+        ready_at = running.result() if running else None
+        self.check()
+        return ready_at
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,15 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ktserve.devices.cpu import CpuDevice
 from ktserve.devices.pinning import queue_copies
 from ktserve.experts.balance import Balance
 from ktserve.experts.cache import ExpertCache
 from ktserve.experts.cpu_share import CpuShare
 from ktserve.experts.rates import Rates
 from ktserve.experts.store import ExpertStore
-from ktserve.kernels.gpu.moe.decode import add_up
 from ktserve.kernels.gpu.moe.prefill import SortedAssignments
 from ktserve.kernels.sizes import RING_SEGMENTS, largest_expert, segment_bytes
+
+# A step this short copies little ahead, so it borrows only half of the ring from the cache.
+_MOST_SHORT_TOKENS = 1024
+# The weight of a step's routing in the estimate of how popular each expert is.
+_POPULARITY_GAIN = 0.3
 
 
 @dataclass(eq=False)
@@ -38,8 +44,8 @@ class _Group(NamedTuple):
     on_disk: bool
 
 
-def _addresses(cached: np.ndarray, groups: list[_Group], size: int) -> np.ndarray:
-    addresses = cached.copy()
+def _addresses(groups: list[_Group], count: int, size: int) -> np.ndarray:
+    addresses = np.zeros(count, np.int64)
     for segment, _, experts, _ in groups:
         addresses[experts] = segment.memory.data_ptr() + size * np.arange(len(experts))
     return addresses
@@ -49,67 +55,121 @@ class Streamer:
     """The ring is borrowed from the start of the cache's memory."""
 
     def __init__(
-        self, cpu_share: CpuShare, store: ExpertStore, cache: ExpertCache, rates: Rates
+        self, cpu: CpuDevice, store: ExpertStore, cache: ExpertCache, rates: Rates
     ) -> None:
-        self._cpu_share, self._store, self._cache = cpu_share, store, cache
+        self._store, self._cache = store, cache
         layers = self._layers = store.sets
         self._in_ram = [store.layer(index, in_ram=True) for index in range(len(layers))]
+        self._cpu_share = CpuShare(cpu, cache.memory.device, layers[0].shape.down.rows)
+        self.check = self._cpu_share.check
         self.balance = Balance(rates)
         self.reads_disk = True  # Without it, results lack those experts' terms.
         self._device = device = torch.get_device_module(cache.memory.device)
         timed = partial(device.Event, enable_timing=True)
         self._copies, self._routed = device.Stream(), timed()
         self._segment_bytes = segment_bytes(store.homes.layers)
-        segments = [
+        self._segments = [
             _Segment(memory, timed(), timed(), device.Event())
             for memory in cache.memory.split(self._segment_bytes)[:RING_SEGMENTS]
         ]
-        self._ring = itertools.cycle(segments)
+        self._ring, self._borrowed = itertools.cycle(self._segments), RING_SEGMENTS
         # The cache's table while the ring is borrowed, during which it cannot change.
         self._table: np.ndarray | None = None
         # What was copied for a layer before its routing was known.
         self._ahead_layer = -1
         self._ahead: list[_Group] = []
-        # Compiled now, as the CPU may get no share until a request is waiting.
-        row = torch.zeros(1, layers[0].shape.down.rows, device=cache.memory.device)
-        add_up(row[:, None], row)
+        # Each expert's share of the tokens of recent prompts.
+        self._popularity = np.zeros((len(layers), layers[0].count))
+        # When the CPU's latest share was chosen, and the seconds that the rates predicted for it.
+        self._shared_at = self._predicted = 0.0
 
     def give_back(self) -> None:
         if self._table is not None:
+            self._join_cpu()
             self._device.current_stream().wait_stream(self._copies)
             self._table, self._ahead = None, []
 
     def run(
-        self, layer: int, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+        self,
+        layer: int,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        meanwhile: Callable[[], object] | None = None,
     ) -> torch.Tensor:
-        experts, table = self._layers[layer], self._borrow()
-        size, stream = experts.shape.bytes, self._device.current_stream(x.device)
-        ahead = self._ahead if self._ahead_layer == layer else []
-        self._routed.record(stream)
+        """The host waits only for the routing. All that can be is launched before that wait."""
+        experts, table = self._layers[layer], self._borrow(len(x))
+        host_ids = ids.to("cpu", non_blocking=True)
+        self._routed.record()
+        fetch = partial(self._cpu_share.fetch, self._in_ram[layer], x, weights)
+        if is_fetched := self._predicted > 0:
+            fetch()
+        work = SortedAssignments(experts.shape, experts.count, x, ids, weights)
+        if cached := np.count_nonzero(table[layer]):
+            work.run_all(self._cache.table[layer], int(cached))
+        if meanwhile:
+            meanwhile()
+        self._routed.synchronize()
+        self._join_cpu()
+        self._shared_at, routing = time.perf_counter(), host_ids.numpy()
         # Shifted, so that skipped assignments are counted apart.
-        shifted = ids.cpu().numpy() + 1
-        routed_at = time.perf_counter()
-        counts = np.bincount(shifted.ravel(), minlength=experts.count + 1)[1:]
+        counts = np.bincount(routing.ravel() + 1, minlength=experts.count + 1)[1:]
+
+        groups = self._ahead if self._ahead_layer == layer else []
+        missing, on_disk = self._find_missing(layer, table, counts, groups)
+        size, copied = experts.shape.bytes, len(groups)
+        on_cpu, self._predicted = self.balance.choose_for_cpu(
+            size, counts, missing, self._backlog(groups), x.nbytes
+        )
+        if len(on_cpu):
+            kept = np.full(experts.count + 1, -1)
+            kept[on_cpu], missing[on_cpu] = on_cpu, False
+            if not is_fetched:
+                fetch()
+            self._cpu_share.start(kept[routing])
+        groups = groups + self._divide(layer, np.flatnonzero(missing))
+        groups += self._divide(layer, on_disk, on_disk=True)
+        self._plan_ahead(layer + 1, table, counts, groups)
+        self._stream(work, groups, copied, counts)
+        self._popularity[layer] += _POPULARITY_GAIN * (counts / len(x) - self._popularity[layer])
+        if not len(on_cpu):
+            self.balance.note_idle_cpu()
+            return work.out
+        return self._cpu_share.add_to(work.out, self._predicted * self.balance.cpu_slowness)
+
+    def _join_cpu(self) -> None:
+        if ready_at := self._cpu_share.join():
+            self.balance.note_cpu(ready_at - self._shared_at, self._predicted)
+
+    def _borrow(self, tokens: int) -> np.ndarray:
+        if self._table is None:
+            self._borrowed = RING_SEGMENTS // 2 if tokens <= _MOST_SHORT_TOKENS else RING_SEGMENTS
+            self._ring = itertools.cycle(self._segments[: self._borrowed])
+            self._cache.vacate(self._borrowed * self._segment_bytes)
+            # Copies may not start while earlier kernels use the slots. This waits for those too.
+            self._table = self._cache.table[:, : self._layers[0].count].cpu().numpy()
+        return self._table
+
+    def _find_missing(
+        self, layer: int, table: np.ndarray, counts: np.ndarray, ahead: list[_Group]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A mask of the experts that are wanted from RAM, and a list of those from disk."""
         missing = (counts > 0) & (table[layer] == 0)
         for group in ahead:
             missing[group.experts] = False
         on_disk = np.flatnonzero(missing & (self._store.slots(layer) < 0))
         missing[on_disk] = False
         if not self.reads_disk:
-            on_disk = on_disk[:0]
-        elif self._store.homes.uses_disk:
+            return missing, on_disk[:0]
+        if self._store.homes.uses_disk:
             self._request(layer, table, counts, on_disk)
+        return missing, on_disk
 
-        backlog, share = self._backlog(ahead), None
-        on_cpu, predicted = self.balance.choose_for_cpu(size, counts, missing, backlog, x.nbytes)
-        if len(on_cpu):
-            kept = np.full(experts.count + 1, -1)
-            kept[on_cpu + 1], missing[on_cpu] = on_cpu, False
-            share = self._cpu_share.start(self._in_ram[layer], x, kept[shifted], weights)
-        groups = ahead + self._divide(layer, np.flatnonzero(missing))
-        groups += self._divide(layer, on_disk, on_disk=True)
-        self._plan_ahead(layer + 1, table, counts, groups)
-        copies, copied = groups + self._ahead, len(ahead)
+    def _stream(
+        self, work: SortedAssignments, groups: list[_Group], copied: int, counts: np.ndarray
+    ) -> None:
+        """Runs the groups, of which the first `copied` are on their way, and copies those ahead."""
+        copies, stream = groups + self._ahead, self._device.current_stream()
 
         def copy_until(end: int, may_block: bool = False) -> None:
             nonlocal copied
@@ -119,30 +179,16 @@ class Streamer:
 
         # A group is copied as soon as the one that had its segment has been launched. The disk is
         # waited for only when the GPU has been given everything else.
-        copy_until(RING_SEGMENTS)
-        work = SortedAssignments(experts.shape, experts.count, x, ids, weights)
-        members = [np.flatnonzero(table[layer]), *(group.experts for group in groups)]
-        work.lay_out(members, _addresses(table[layer], groups, size), counts)
-        work.run_group(0)
+        copy_until(self._borrowed)
+        if groups:
+            addresses = _addresses(groups, len(counts), self._layers[groups[0].layer].shape.bytes)
+            work.lay_out([group.experts for group in groups], addresses, counts)
         for index, group in enumerate(groups):
             copy_until(index + 1, may_block=True)
             group.segment.filled.wait(stream)
-            work.run_group(1 + index)
+            work.run_group(index)
             group.segment.consumed.record(stream)
-            copy_until(index + 1 + RING_SEGMENTS)
-
-        if share is None:
-            self.balance.note_idle_cpu()
-            return work.out
-        from_cpu, ready_at = share.result()
-        self.balance.note_cpu(ready_at - routed_at, predicted)
-        return add_up(work.out[:, None], from_cpu)
-
-    def _borrow(self) -> np.ndarray:
-        if self._table is None:
-            self._cache.vacate(RING_SEGMENTS * self._segment_bytes)
-            self._table = self._cache.table[:, : self._layers[0].count].cpu().numpy()
-        return self._table
+            copy_until(index + 1 + self._borrowed)
 
     def _backlog(self, ahead: list[_Group]) -> float:
         """The seconds that these copies still need. It also times the pause that they began."""
@@ -181,9 +227,11 @@ class Streamer:
         if layer + 1 < len(self._layers):
             size, used = self._layers[layer].shape.bytes, np.count_nonzero(counts) / len(counts)
             count = self.balance.count_ahead(size, used, sum(len(g.experts) for g in before))
-            count = min(count, RING_SEGMENTS * (self._segment_bytes // size))
+            count = min(count, self._borrowed * (self._segment_bytes // size))
             in_ram = np.flatnonzero((table[layer] == 0) & (self._store.slots(layer) >= 0))
-            self._ahead = self._divide(layer, in_ram[:count])
+            # The popular ones are the least likely to be wasted, and the dearest for the CPU.
+            ranks = np.argsort(-self._popularity[layer, in_ram], kind="stable")
+            self._ahead = self._divide(layer, np.sort(in_ram[ranks[:count]]))
 
     def _copy(self, group: _Group) -> None:
         (segment, layer, members, on_disk), store = group, self._store

@@ -61,11 +61,12 @@ def _list_tiles(
     expert = tl.where(turn < EXPERTS, turn, -1)
     if turns is not None:
         expert = tl.load(turns + turn, turn < EXPERTS, other=-1).to(tl.int32)
-    counts = tl.load(spans + EXPERTS + expert, expert >= 0, other=0)
+    located = tl.load(addresses + expert, expert >= 0, other=0)
+    counts = tl.load(spans + EXPERTS + expert, located != 0, other=0)
     needed = (counts + TOKENS - 1) // TOKENS
     done = (tile - tl.cumsum(needed, 0) + needed) * TOKENS
     own = (done >= 0) & (done < counts)
-    tl.store(tiles + 3 * tile, tl.sum(tl.load(addresses + expert, own, other=0)))
+    tl.store(tiles + 3 * tile, tl.sum(tl.where(own, located, 0)))
     tl.store(tiles + 3 * tile + 1, tl.sum(tl.where(own, tl.load(spans + expert, own) + done, 0)))
     tl.store(tiles + 3 * tile + 2, tl.sum(tl.where(own, tl.minimum(counts - done, TOKENS), 0)))
 
@@ -167,9 +168,10 @@ class SortedAssignments:
         widest = torch.promote_types(self._x.dtype, self._inner.dtype)
         self._options = tile_options(ids.numel() / count, widest)
 
-    def run_all(self, addresses: torch.Tensor) -> None:
+    def run_all(self, addresses: torch.Tensor, count: int) -> None:
+        """Runs the `count` experts whose address is not 0."""
         # No expert has more than one tile that is not full.
-        most = len(self._order) // self._options["TOKENS"] + min(len(addresses), len(self._order))
+        most = len(self._order) // self._options["TOKENS"] + min(count, len(self._order))
         self._list_tiles(most, None, addresses)
         self._run_tiles(0, most)
 
@@ -228,5 +230,5 @@ def run_resident(
     if len(x) <= most_decode_tokens:
         return add_up(run_assignments(shape, addresses, x, ids, weights))
     assignments = SortedAssignments(shape, len(addresses), x, ids, weights)
-    assignments.run_all(addresses)
+    assignments.run_all(addresses, len(addresses))
     return assignments.out

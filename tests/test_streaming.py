@@ -1,0 +1,69 @@
+"""How a prompt's experts reach the GPU. test_hybrid.py checks their sums."""
+
+import threading
+
+import pytest
+import torch
+
+from ktserve.experts import streaming
+from ktserve.experts.rates import Rates
+from tests.devices import HAS_GPU, random_floats
+from tests.test_hybrid import HIDDEN, Rig
+
+SLOW_PCIE, SLOW_CPU = Rates(1e9, 1e9, 1e6, 1e12), Rates(1e3, 1e3, 1e6, 1e8)
+
+
+def run_layer(rig, layer, experts):
+    ids, x = torch.tensor([[*experts, -1, -1][:3]] * 17), random_floats(0, 17, HIDDEN)
+    return rig.hybrid.run(layer, *(t.to(rig.gpu.device) for t in (x, ids, torch.ones(17, 3))))
+
+
+@pytest.fixture
+def without_tiles(monkeypatch):
+    for name in ("_list_tiles", "_run_tiles"):
+        monkeypatch.setattr(streaming.SortedAssignments, name, lambda *_: None)
+
+
+def test_the_experts_copied_ahead_are_those_that_prompts_use(monkeypatch, without_tiles):
+    rig = Rig(monkeypatch, 0, SLOW_CPU)
+    run_layer(rig, 1, [7])
+    rig.hybrid.begin_step(False)
+    run_layer(rig, 0, [2])
+    assert [group.experts.tolist() for group in rig.hybrid.streamer._ahead] == [[7]]
+
+
+def test_a_short_prompt_takes_less_from_the_cache(monkeypatch, without_tiles):
+    rig = Rig(monkeypatch, 3, SLOW_CPU)
+    run_layer(rig, 0, [2])
+    kept = int(rig.hybrid.cache.table.count_nonzero())
+    monkeypatch.setattr(streaming, "_MOST_SHORT_TOKENS", 16)
+    rig.hybrid.begin_step(False)
+    run_layer(rig, 0, [2])
+    assert kept == 9 > int(rig.hybrid.cache.table.count_nonzero())
+
+
+def test_a_failure_of_the_cpu_frees_the_gpu_and_fails_the_step(monkeypatch, without_tiles):
+    rig = Rig(monkeypatch, 0, SLOW_PCIE)
+    monkeypatch.setattr(rig.cpu, "capture", lambda _: lambda: 1 / 0)
+    run_layer(rig, 0, [0, 1, 2]).cpu()
+    with pytest.raises(ZeroDivisionError):
+        rig.hybrid.check()
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="the interpreter's kernels wait on the host")
+def test_the_host_goes_on_while_the_cpu_computes(monkeypatch, without_tiles):
+    rig, released = Rig(monkeypatch, 0, SLOW_PCIE), threading.Event()
+    expected, capture = run_layer(rig, 0, [0, 1, 2]).cpu(), rig.cpu.capture
+    rig.hybrid.begin_step(False)
+    rig.hybrid.streamer.balance = streaming.Balance(SLOW_PCIE)
+
+    def capture_a_late_share(step):
+        compute = capture(step)
+        return lambda: (released.wait(10), compute())
+
+    monkeypatch.setattr(rig.cpu, "capture", capture_a_late_share)
+    rig.hybrid.streamer._cpu_share._out.zero_()
+    got = run_layer(rig, 0, [0, 1, 2])
+    assert not torch.cuda.current_stream().query()
+    released.set()
+    assert expected.any() and torch.equal(got.cpu(), expected)
