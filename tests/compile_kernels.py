@@ -32,6 +32,7 @@ from ktserve.kernels.gpu.attention import (
     selection,
 )
 from ktserve.kernels.gpu.gemm import linear
+from ktserve.kernels.gpu.moe.flags import await_flag
 from ktserve.kernels.gpu.moe.prefill import run_resident
 from ktserve.kernels.image_rows import ImageRows
 from ktserve.kernels.layers import DeltaLayer, LatentLayer, Norm, Routing, TokenExperts
@@ -86,6 +87,7 @@ def launch_experts():
         mailbox = handoff.Handoff(cpu, store, slots, limits, np.array(pinned), [0, 0, 1])
         mailbox.submit(0, x[:1], ids[:1], ids[:1].float(), polled=True)
         mailbox.finish(polled=True)
+    await_flag(ids.int(), 0)
     limited = Activation(1.702, 0.0, 7.0, 7.0, 1.0)
     clamped = dataclasses.replace(layer.shape, has_biases=True, activation=limited)
     for tokens in (1, 17):

@@ -10,7 +10,6 @@ from ktserve.devices.cpu import CpuDevice
 from ktserve.devices.cuda import CudaDevice
 from ktserve.devices.pinning import pin
 from ktserve.experts.cache import ExpertCache
-from ktserve.experts.cpu_share import CpuShare
 from ktserve.experts.disk import ExpertFiles
 from ktserve.experts.handoff import Handoff
 from ktserve.experts.homes import Homes
@@ -76,7 +75,7 @@ class HybridExperts:
         size = sum(shape.bytes for shape, _ in layers) // len(layers)
         misses = range(layers[0][1] + 1)
         fetch_counts = [rates.fetch_count(size, n, cache.staging_slots) for n in misses]
-        self.streamer = Streamer(CpuShare(cpu), store, cache, rates)
+        self.streamer = Streamer(cpu, store, cache, rates)
         self.handoff = Handoff(cpu, store, cache, self._gpu.sizes, ram_addresses, fetch_counts)
 
     def _begin_step(self, replayed: bool) -> None:
@@ -108,8 +107,9 @@ class HybridExperts:
 
     def check(self) -> None:
         """Raises EngineError if a step's results cannot be trusted."""
-        if self.handoff:
+        if self.handoff and self.streamer:
             self.handoff.check()
+            self.streamer.check()
 
     def tally(self) -> list[int]:
         return self.cache.tally[:3].tolist()
@@ -128,7 +128,7 @@ class HybridExperts:
             if self.handoff is None or self.streamer is None:
                 return run_resident(shape, self.cache.table[layer, :count], x, ids, weights, most)
             if len(x) > most:
-                return self.streamer.run(layer, x, ids, weights)
+                return self.streamer.run(layer, x, ids, weights, meanwhile)
             self.streamer.give_back()
             return self._decode(self.handoff, layer, x, ids, weights, meanwhile)
 
