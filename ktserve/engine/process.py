@@ -1,5 +1,8 @@
 """The engine's process: it reads its address and folder, then its settings, from stdin."""
 
+import contextlib
+import ctypes
+import gc
 import json
 import os
 import re
@@ -30,6 +33,7 @@ from ktserve.engine.watchdog import Watchdog
 from ktserve.errors import KtserveError, one_line
 from ktserve.imports import import_for_good
 from ktserve.logs import Progress, log, log_to_stderr
+from ktserve.planning.driver import driver_version
 from ktserve.settings import Settings
 
 if TYPE_CHECKING:
@@ -94,6 +98,16 @@ def _explain(error: Exception, activity: str) -> str:
     return f"the engine failed: {one_line(error)}"
 
 
+def _open_gpus() -> None:
+    """CUDA takes seconds to start, which pass while another thread imports transformers."""
+    # torch would hold the GIL for this. It is also torch that reports a driver at fault.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuInit(0)
+    from ktserve.planning.machine import find_gpus
+
+    find_gpus()
+
+
 def main(address: str, folder: str, began: float | None = None) -> None:
     settings = msgspec.json.decode(sys.stdin.readline(), type=Settings)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -116,11 +130,16 @@ def main(address: str, folder: str, began: float | None = None) -> None:
     try:
         progress = Progress(report_progress, began)
         progress.begin("starting the engine")
+        if settings.device != "cpu" and driver_version():
+            _open_gpus()
         # This waits for the thread that imports it, or else raises what that met.
         from ktserve.engine.engine import Engine
 
         engine = Engine(settings, Path(folder), progress, owns_thread=True)
         engine.watch_towers(lambda: watchdog.note("encoding an image"))
+        # Otherwise a full collection would stop a step, to walk through every expert's tensors.
+        gc.collect()
+        gc.freeze()
         progress.finish()
         send(engine.limits)
         _serve(engine, socket, send, watchdog)
@@ -137,7 +156,9 @@ if __name__ == "__main__":
     # Ctrl-C reaches the whole process group, and the parent decides what follows.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     began = time.monotonic()
-    ThreadPoolExecutor(1).submit(import_for_good, "ktserve.engine.engine")
+    ThreadPoolExecutor(1).map(
+        import_for_good, ["ktserve.planning.machine", "ktserve.engine.engine"]
+    )
     if line := sys.stdin.readline():
         address, folder = json.loads(line)
         main(address, folder, began)

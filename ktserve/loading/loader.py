@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -62,9 +63,12 @@ def load_model(plan: Plan, progress: Progress, owns_thread: bool) -> LoadedModel
     if owns_thread:
         _join_the_first_node(plan, avoided=[])
     progress.begin("loading weights", sum(map(_stored_bytes, called)))
-    for placement in called:
-        _load(placement, plan, runtime, split=len(devices) > 1)
-        progress.advance(_stored_bytes(placement))
+    with ThreadPoolExecutor(1) as meanwhile:
+        # Whatever stops this also stops the first real kernel, which then reports it.
+        meanwhile.map(_start_triton, runtime.gpus.values())
+        for placement in called:
+            _load(placement, plan, runtime, split=len(devices) > 1)
+            progress.advance(_stored_bytes(placement))
     if owns_thread:
         _join_the_first_node(plan, avoided=plan.threads.cpus[1:])
     for hybrid in runtime.hybrids.values():
@@ -190,6 +194,13 @@ def _open_gpu(name: str, plan: Plan, cpu: CpuDevice) -> "CudaDevice":
     if plan.settings.attention_backend == "flashinfer":
         gpu.use_flashinfer()
     return gpu
+
+
+def _start_triton(gpu: "CudaDevice") -> None:
+    from ktserve.kernels.gpu.first_launch import start_triton
+
+    if gpu.device.type == "cuda":
+        start_triton(gpu.device)
 
 
 def _share_experts(

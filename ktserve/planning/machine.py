@@ -73,7 +73,7 @@ class Machine:
 
 
 def probe(with_gpus: bool = True) -> Machine:
-    gpus = _gpus() if with_gpus else []
+    gpus = find_gpus() if with_gpus else []
     return Machine(choose_isa(), _cores(), _cpu_quota(), _free_ram(), gpus, _nodes(), _node_ram())
 
 
@@ -143,7 +143,8 @@ def _node_ram() -> dict[int, int]:
     return sizes
 
 
-def _gpus() -> list[Gpu]:
+def find_gpus() -> list[Gpu]:
+    """It starts CUDA on each."""
     way_out = "or give --device cpu"
     if not torch.cuda.is_available():
         if driver := driver_version():

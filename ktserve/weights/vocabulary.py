@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import transformers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
@@ -46,6 +47,34 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         chat_template=read_text(template) if template.is_file() else config.get("chat_template"),
         **{name: config.get(name) for name in ("bos_token", "eos_token")},
     )
+
+
+class _Added(msgspec.Struct):
+    id: int
+
+
+class _Words(msgspec.Struct):
+    vocab: dict[str, int] | list[msgspec.Raw]
+
+
+class _TokenizerFile(msgspec.Struct):
+    model: _Words
+    added_tokens: list[_Added] = []
+
+
+def tokenizer_json(folder: Path, trust_remote_code: bool) -> tuple[str, int]:
+    """The whole tokenizer as JSON, and its number of tokens. Loading one takes up to seconds."""
+    file, config = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    if file.is_file() and config.is_file():
+        stored = msgspec.json.decode(text := read_text(file), type=_TokenizerFile)
+        added = {token.id for token in stored.added_tokens}
+        # transformers adds the tokens that only the config has.
+        if added >= set(map(int, json.loads(read_text(config)).get("added_tokens_decoder") or ())):
+            words = stored.model.vocab
+            last = max(words.values()) if isinstance(words, dict) else len(words) - 1
+            return text, max([last, *added]) + 1
+    loaded = load_tokenizer(folder, trust_remote_code)
+    return loaded.backend_tokenizer.to_str(), len(loaded)
 
 
 def tokenizer_files(metadata: Mapping[str, Any]) -> dict[str, str]:
