@@ -1,9 +1,9 @@
 """Writes random weights for any family's real config, with fewer layers if asked.
 
-    python -m benchmarks.families CONFIG FOLDER [--layers N] [--quantisation Q4_K_M] [--head KIND]
+    python -m benchmarks.families CONFIG FOLDER [--layers [FIRST:]END] [--quantisation Q4_K_M]
 
-llama.cpp also loads the result for DeepSeek-V3, whose metadata is written in full, and for
-Qwen3.5-MoE with --head. That has an MTP head (benchmarks.qwen35), and routing that can be skewed.
+llama.cpp also loads the result for the architectures of benchmarks.peer_files, whose routing can be
+skewed. For Qwen3.5-MoE, --head adds an MTP head (benchmarks.qwen35).
 """
 
 import argparse
@@ -18,7 +18,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from benchmarks import qwen35, synthetic
+from benchmarks import peer_files, qwen35, synthetic
 from ktserve.kernels.cpu.extension import native
 from ktserve.planning.empty_model import build_empty_model
 from ktserve.planning.meta_model import parameter_shapes
@@ -28,9 +28,10 @@ from ktserve.weights.gguf_files import Reader
 from ktserve.weights.recipes import ASSUMED_QUANTISATIONS
 from ktserve.weights.tensors import StoredTensor
 
-_BRANCH_ENDS = ("attn_output", "ffn_down", "ssm_out")
+_BRANCH_ENDS = ("attn_output", "ffn_down", "ssm_out", "ple_value", "ple_conv1d")
 _GAINS = (".scale", "_scale.weight")
 _TOKEN_TABLE = "tid2eid"
+_LEADING_LAYERS = ("first_k_dense_replace", "num_hash_layers")
 _BY_LAYER = ("layer_types", "mlp_layer_types", "indexer_types", "attn_type_list", "compress_ratios")
 
 
@@ -50,19 +51,13 @@ def write_model(
     quantisation: str,
     gain: float = 0.05,
     head: str | None = None,
+    for_peer: bool = False,
+    first_layer: int = 0,
     **changes: Any,
 ) -> None:
     """`changes` go into the config. `gain` is what each branch adds, against the embedding's 1."""
-    values = json.loads(config_file.read_bytes())
-    text = values.get("text_config", values)
-    text |= {key: value for key, value in changes.items() if key in text}
-    for key in _BY_LAYER:
-        text |= {key: text[key][: text["num_hidden_layers"]]} if key in text else {}
-    text |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    if "ple_layer_ids" in text:  # N-grams do not reach past it.
-        text["eos_token_id"] = text["vocab_size"] - 1
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(values))
+    (folder / "config.json").write_text(json.dumps(_cut(config_file, first_layer, changes)))
     family, model = build_empty_model(folder / "config.json")
     if head and (family.name != "qwen3.5-moe" or quantisation == "FP8"):
         raise ValueError("a head is written only into a GGUF file of Qwen3.5-MoE")
@@ -75,12 +70,6 @@ def write_model(
         return
     file = folder / f"synthetic-{quantisation}.gguf"
     writer = gguf.GGUFWriter(file, family.gguf.architecture)
-    if family.name == "deepseek-v3":
-        _describe_deepseek(writer, config)
-    if head:
-        qwen35.describe(writer, config)
-    if head or family.name == "deepseek-v3":
-        synthetic.describe_tokenizer(writer, tokens)
     specs = [_describe_tensor(tensor, gain) for tensor in files.tensors]
     if family.name == "gemma4":  # It multiplies embeddings by the root of their width.
         at = [spec.name for spec in specs].index("token_embd.weight")
@@ -89,17 +78,39 @@ def write_model(
         _describe_ngram_hash(writer, model.get_submodule(path))
         at = files.tensors.index(table.shards[0])
         specs[at] = specs[at]._replace(name="per_layer_token_embd.weight")
+    for_peer = bool(head or for_peer) and writer.arch in peer_files.ARCHITECTURES
+    if for_peer:
+        peer_files.describe(writer, config, has_head=bool(head))
+        synthetic.describe_tokenizer(writer, tokens)
+        specs = peer_files.respelt(specs, writer.arch, config)
     synthetic.write_tensors(writer, qwen35.with_head(specs, config) if head else specs)
     _assign_experts_to_tokens(file, config)
+    if for_peer:
+        synthetic.set_routing(file, skew=0)
     if head:
-        synthetic.set_routing(file, skewed=False)
         qwen35.link_tokens(file)
         qwen35.set_head(file, head)
 
 
+def _cut(config_file: Path, first: int, changes: dict[str, Any]) -> dict[str, Any]:
+    """The config of `num_hidden_layers` layers, from the real model's `first`."""
+    values = json.loads(config_file.read_bytes())
+    text = values.get("text_config", values)
+    text |= {key: value for key, value in changes.items() if key in text}
+    end = first + text["num_hidden_layers"]
+    text |= {key: text[key][first:end] for key in _BY_LAYER if key in text}
+    text |= {key: max(0, text[key] - first) for key in _LEADING_LAYERS if key in text}
+    text |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    if "ple_layer_ids" in text:
+        text["ple_layer_ids"] = [n - first for n in text["ple_layer_ids"] if first < n <= end]
+        text["eos_token_id"] = text["vocab_size"] - 1  # N-grams do not reach past it.
+    return values
+
+
 def _describe_tensor(tensor: StoredTensor, gain: float) -> synthetic.Tensor:
-    format_name = "F32" if _TOKEN_TABLE in tensor.name else tensor.format_name
-    return synthetic.Tensor(tensor.name, format_name, tensor.shape, *_spread(tensor, gain))
+    if _TOKEN_TABLE in tensor.name:
+        return synthetic.Tensor(tensor.name, "I32", tensor.shape, 0)
+    return synthetic.Tensor(tensor.name, tensor.format_name, tensor.shape, *_spread(tensor, gain))
 
 
 def _describe_ngram_hash(writer: gguf.GGUFWriter, embedding: Any) -> None:
@@ -109,7 +120,8 @@ def _describe_ngram_hash(writer: gguf.GGUFWriter, embedding: Any) -> None:
         "head_offsets": embedding.head_offsets,
     }
     for key, values in constants.items():
-        writer.add_array(f"{writer.arch}.ple.{key}", values)
+        kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
+        writer.add_key_value(f"{writer.arch}.ple.{key}", values, *kinds)
 
 
 def _assign_experts_to_tokens(file: Path, config: Any) -> None:
@@ -146,52 +158,21 @@ def _fp8_tensors(tensor: StoredTensor, gain: float) -> Iterator[tuple[str, torch
     yield f"{tensor.name}_scale_inv", (0.5 + torch.rand(tiles)) * deviation
 
 
-def _describe_deepseek(writer: gguf.GGUFWriter, config: Any) -> None:
-    rope = config.rope_parameters
-    whole = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "vocab_size": config.vocab_size,
-        "leading_dense_block_count": config.first_k_dense_replace,
-        "expert_feed_forward_length": config.moe_intermediate_size,
-        "expert_count": config.n_routed_experts,
-        "expert_used_count": config.num_experts_per_tok,
-        "expert_shared_count": config.n_shared_experts,
-        "expert_group_count": config.n_group,
-        "expert_group_used_count": config.topk_group,
-        "expert_gating_func": gguf.ExpertGatingFuncType.SIGMOID,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": 1,
-        "attention.q_lora_rank": config.q_lora_rank,
-        "attention.kv_lora_rank": config.kv_lora_rank,
-        "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
-        "attention.value_length": config.kv_lora_rank,
-        "attention.key_length_mla": config.qk_nope_head_dim + config.qk_rope_head_dim,
-        "attention.value_length_mla": config.v_head_dim,
-        "rope.dimension_count": config.qk_rope_head_dim,
-        "rope.scaling.original_context_length": rope["original_max_position_embeddings"],
-    }
-    for key, value in whole.items():
-        writer.add_uint32(f"deepseek2.{key}", value)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_expert_weights_scale(config.routed_scaling_factor)
-    writer.add_expert_weights_norm(config.norm_topk_prob)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
-    writer.add_rope_scaling_factor(rope["factor"])
-    writer.add_rope_scaling_yarn_log_mul(0.1 * rope["mscale_all_dim"])
-
-
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--layers", type=int)
+    parser.add_argument("--layers", help="how many, or a range of the real model's such as 4:8")
     parser.add_argument("--quantisation", choices=ASSUMED_QUANTISATIONS, default="Q4_K_M")
     parser.add_argument("--head", choices=qwen35.HEADS)
+    parser.add_argument("--set", type=json.loads, default={}, help="changes to the config, as JSON")
     arguments = parser.parse_args()
-    options = {"num_hidden_layers": arguments.layers} if arguments.layers else {}
-    options["head"] = arguments.head
+    options = arguments.set | {"head": arguments.head, "for_peer": True}
+    if arguments.layers:
+        first, end = (int(each or 0) for each in arguments.layers.rpartition(":")[::2])
+        options |= {"first_layer": first, "num_hidden_layers": end - first}
     write_model(arguments.config, arguments.folder, arguments.quantisation, **options)
+
+
+if __name__ == "__main__":
+    main()

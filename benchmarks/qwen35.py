@@ -1,4 +1,4 @@
-"""What a synthetic Qwen3.5-MoE file needs for llama.cpp too, and an MTP head that is really right.
+"""An MTP head for a synthetic Qwen3.5-MoE file, which is really right as often as published ones.
 
     python -m benchmarks.qwen35 FILE [--head right|never]
 
@@ -19,9 +19,9 @@ from typing import Any
 import gguf
 import numpy as np
 
+import ktserve
 from benchmarks import synthetic
 from benchmarks.synthetic import Tensor
-from ktserve.llm import LLM
 from ktserve.weights.gguf_files import Reader
 
 HEADS = ("right", "never")
@@ -32,40 +32,10 @@ _NEXT_LOGIT, _HEAD_SHARPNESS = 16, 30
 _PROJECTION = "nextn.eh_proj.weight"
 
 
-def describe(writer: gguf.GGUFWriter, config: Any) -> None:
-    rope = config.rope_parameters
-    whole = {
-        "block_count": config.num_hidden_layers + 1,
-        "nextn_predict_layers": 1,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "expert_feed_forward_length": config.moe_intermediate_size,
-        "expert_shared_feed_forward_length": config.shared_expert_intermediate_size,
-        "expert_count": config.num_experts,
-        "expert_used_count": config.num_experts_per_tok,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": config.head_dim,
-        "attention.value_length": config.head_dim,
-        "full_attention_interval": config.layer_types.index("full_attention") + 1,
-        "rope.dimension_count": int(config.head_dim * rope["partial_rotary_factor"]),
-        "ssm.conv_kernel": config.linear_conv_kernel_dim,
-        "ssm.state_size": config.linear_key_head_dim,
-        "ssm.group_count": config.linear_num_key_heads,
-        "ssm.time_step_rank": config.linear_num_value_heads,
-        "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
-    }
-    for key, value in whole.items():
-        writer.add_uint32(f"{writer.arch}.{key}", value)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    writer.add_rope_dimension_sections([*rope["mrope_section"], 0])
-
-
 def with_head(tensors: list[Tensor], config: Any) -> list[Tensor]:
-    """The trunk's tensors as llama.cpp has them, and then a head like the first full layer."""
+    """The trunk's tensors, and then a head like the first full layer."""
     prefix, width = f"blk.{config.num_hidden_layers}.", config.hidden_size
-    trunk = [_respelt(tensor, width) for tensor in tensors]
+    trunk = [_for_links(tensor, width) for tensor in tensors]
     like = f"blk.{config.layer_types.index('full_attention')}."
     layer = [t._replace(name=t.name.replace(like, prefix)) for t in trunk if like in t.name]
     scales = {"enorm": 1, "hnorm": 1, "shared_head_norm": _HEAD_SHARPNESS}
@@ -73,13 +43,12 @@ def with_head(tensors: list[Tensor], config: Any) -> list[Tensor]:
     return [*trunk, *layer, *norms, Tensor(prefix + _PROJECTION, "Q8_0", (width, 2 * width), 1)]
 
 
-def _respelt(tensor: Tensor, width: int) -> Tensor:
+def _for_links(tensor: Tensor, width: int) -> Tensor:
     if tensor.name.startswith("token_embd"):
         return tensor._replace(format_name="Q4_0")  # The gguf package can write this one.
     if tensor.name.startswith("output_norm"):
         return tensor._replace(deviation=0, mean=_NEXT_LOGIT / _match(width))
-    name = tensor.name.replace("ffn_norm", "post_attention_norm")
-    return tensor._replace(name=name, shape=tuple(n for n in tensor.shape if n > 1) or (1,))
+    return tensor
 
 
 def _match(width: int) -> float:
@@ -141,7 +110,7 @@ def _noise_for(output: gguf.ReaderTensor) -> float:
 def tokens_a_step(file: Path, prompts: int = 16, tokens: int = 64) -> float:
     """With three drafts in every step, whatever they cost."""
     flags: Any = {"speculation": "mtp", "device": "cpu", "max_batch_size": 1, "cache_lens": 512}
-    llm, rng = LLM(file.parent, gguf_path=file, **flags), random.Random(0)
+    llm, rng = ktserve.LLM(file.parent, gguf_path=file, **flags), random.Random(0)
     speculator: Any = llm._engine.scheduler.speculator
     # With drafts free, a batch of one fills the three rows that it has to spare.
     speculator._rates = lambda streams, offers, passes: list(range(len(offers) + 1))

@@ -9,14 +9,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
 KTSERVE = [sys.executable, "-m", "ktserve"]
+# What a server that hangs, dies or refuses causes here.
+FAILURES = (OSError, RuntimeError, ValueError, LookupError, http.client.HTTPException, psutil.Error)
 
 
 class Timing(NamedTuple):
@@ -29,6 +32,15 @@ class Timing(NamedTuple):
     # Bytes that the server read from disk before the first text, and after.
     prefill_reads: int
     decode_reads: int
+    accepted_drafts: int  # As llama.cpp reports them.
+
+    @property
+    def prefilling(self) -> tuple[int, float]:
+        return self.prefill_reads, self.first_text - self.sent
+
+    @property
+    def decoding(self) -> tuple[int, float]:
+        return self.decode_reads, self.last_text - self.first_text
 
 
 def _bytes_read(processes: list[psutil.Process]) -> int:
@@ -40,12 +52,13 @@ class Server:
     process: subprocess.Popen[bytes]
     port: int
     log_file: Path
+    patience: float = 600  # The seconds that it may leave a request waiting.
 
     def log(self) -> str:
         return self.log_file.read_text(errors="replace")
 
     def connect(self) -> http.client.HTTPConnection:
-        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.patience)
 
     def wait_until_ready(self, seconds: float = 900) -> None:
         deadline = time.monotonic() + seconds
@@ -59,11 +72,13 @@ class Server:
 
     def peak_memory(self) -> int:
         """The sum of its processes' greatest resident sizes."""
-        files = [Path(f"/proc/{process.pid}/status") for process in self._processes()]
+        files = [Path(f"/proc/{process.pid}/status") for process in self._family]
         lines = (line for file in files for line in file.read_text().splitlines())
         return sum(int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
 
-    def _processes(self) -> list[psutil.Process]:
+    @cached_property
+    def _family(self) -> list[psutil.Process]:
+        """Listed once, as that takes long enough to hold back the streams of a job."""
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
 
@@ -74,6 +89,11 @@ class Server:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
+
+    def get(self, path: str) -> Any:
+        with contextlib.closing(self.connect()) as connection:
+            connection.request("GET", path)
+            return json.load(connection.getresponse())
 
     def post(self, path: str, body: str) -> Any:
         with contextlib.closing(self.connect()) as connection:
@@ -89,40 +109,42 @@ class Server:
             return {top["token"]: top["logprob"] for top in scores["content"][0]["top_logprobs"]}
         return scores["top_logprobs"][0]
 
+    def stream(
+        self, prompt: list[int], max_tokens: int, seed: int, **fields: Any
+    ) -> Generator[dict[str, Any], None, None]:
+        """Its first event is empty, and comes just before the request is sent."""
+        body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "seed": seed}
+        body |= {"temperature": 1.0, "top_k": 40, "top_p": 1.0, "min_p": 0.0}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        data, headers = json.dumps(body | fields), {"Content-Type": "application/json"}
+        with contextlib.closing(self.connect()) as connection:
+            yield {}
+            connection.request("POST", "/v1/completions", data, headers)
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    raise RuntimeError(f"{response.status}: {response.read()[:1000]!r}")
+                yield from (json.loads(ln[6:]) for ln in response if ln.startswith(b"data: {"))
+
     def complete(
         self, prompt: list[int], max_tokens: int, seed: int, most_cached: int = 0, **fields: Any
     ) -> Timing:
-        sampling = {"temperature": 1.0, "top_k": 40, "top_p": 1.0, "min_p": 0.0, "seed": seed}
-        stream = {"stream": True, "stream_options": {"include_usage": True}}
-        body = {
-            "prompt": prompt,
-            "max_tokens": max_tokens,
-            "ignore_eos": True,
-            **sampling,
-            **stream,
-            **fields,
-        }
-        data, times, processes = json.dumps(body), [], self._processes()
-        reads = [_bytes_read(processes)]
-        usage: dict[str, Any] = {}
-        with contextlib.closing(self.connect()) as connection:
-            sent = time.perf_counter()
-            connection.request(
-                "POST", "/v1/completions", data, {"Content-Type": "application/json"}
-            )
-            for line in connection.getresponse():
-                if line.startswith(b"data: {"):
-                    event = json.loads(line[6:])
-                    usage = event.get("usage") or usage
-                    if any(choice["text"] for choice in event.get("choices", [])):
-                        times.append(time.perf_counter())
-                        if len(times) == 1:
-                            reads.append(_bytes_read(processes))
+        events, times, ending = self.stream(prompt, max_tokens, seed, **fields), [], {}
+        reads = [_bytes_read(self._family)]
+        next(events)
+        sent = time.perf_counter()
+        for event in events:
+            ending |= {key: event[key] for key in ("usage", "timings", "error") if event.get(key)}
+            if any(choice["text"] for choice in event.get("choices", [])):
+                times.append(time.perf_counter())
+                if len(times) == 1:
+                    reads.append(_bytes_read(self._family))
+        usage = ending.get("usage", {})
         cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
         if usage.get("completion_tokens") != max_tokens or cached > most_cached + 1 or not times:
-            raise RuntimeError(f"not the work that was asked for: {usage}\n{self.log()[-3000:]}")
-        read = (reads[1] - reads[0], _bytes_read(processes) - reads[1])
-        return Timing(sent, times[0], times[-1], max_tokens, *read)
+            raise RuntimeError(f"not the work that was asked for: {ending}\n{self.log()[-3000:]}")
+        read = (reads[1] - reads[0], _bytes_read(self._family) - reads[1])
+        accepted = ending.get("timings", {}).get("draft_n_accepted", 0)
+        return Timing(sent, times[0], times[-1], max_tokens, *read, accepted)
 
 
 @contextlib.contextmanager

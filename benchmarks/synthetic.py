@@ -27,7 +27,7 @@ from ktserve.weights.recipes import gets_more_bits
 # Every embedding has this mean, through which a router row can favour its expert for all tokens.
 EMBEDDING_MEAN = 0.5
 # The spread of those favours at which an LRU over a quarter of 128 experts hits 75% of the time.
-_SKEW = 1.07
+SKEW = 1.07
 # Larger tensors repeat their rows. Those of experts do so sooner, out of step with the experts.
 _MOST_DISTINCT_ROWS, _MOST_DISTINCT_EXPERT_ROWS = 299_992, 19_014
 _END = "<|endoftext|>"
@@ -101,7 +101,7 @@ def write_model(folder: Path, shape: Shape, skewed: bool = False) -> Path:
     writer = gguf.GGUFWriter(file, "qwen3moe")
     _describe(writer, shape, write_tokenizer(folder, shape.vocabulary))
     write_tensors(writer, list(_tensors(shape)))
-    set_routing(file, skewed)
+    set_routing(file, SKEW * skewed)
     return file
 
 
@@ -130,6 +130,8 @@ def _copies(tensors: list[Tensor], targets: list[np.ndarray]) -> Iterator[tuple[
     rng = np.random.default_rng(0)
     pools: dict[tuple[object, ...], np.ndarray] = {}
     for tensor, target in zip(tensors, targets, strict=True):
+        if not (tensor.deviation or tensor.mean):
+            continue
         rows, key = math.prod(tensor.shape[:-1]), tensor[1:]
         if key not in pools:
             most = _MOST_DISTINCT_EXPERT_ROWS if len(tensor.shape) > 2 else _MOST_DISTINCT_ROWS
@@ -148,14 +150,14 @@ def on_every_cpu(work: Callable[[Any], object], items: Iterable[Any]) -> None:
         list(threads.map(work, items))
 
 
-def set_routing(file: Path, skewed: bool) -> None:
-    """Rewrites the routers in place, so that one file serves both workloads."""
+def set_routing(file: Path, skew: float) -> None:
+    """Rewrites the routers in place, so that one file serves every workload. 0 is uniform."""
     rng = np.random.default_rng(1)
     for tensor in Reader(file, "r+").tensors:
         if tensor.name.endswith("ffn_gate_inp.weight"):
             experts, hidden = tensor.data.shape
             rows = rng.standard_normal((experts, hidden)) * hidden**-0.5
-            favours = rng.standard_normal((experts, 1)) * (_SKEW if skewed else 0)
+            favours = rng.standard_normal((experts, 1)) * skew
             rows += favours / (hidden * EMBEDDING_MEAN) - rows.mean(axis=1, keepdims=True)
             tensor.data[:] = rows
 

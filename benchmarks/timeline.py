@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.workloads import PENALTY, SCHEMA
+from benchmarks.jobs import PENALTY, SCHEMA
 from ktserve.cli.flags import parse
 from ktserve.kernels.references import relative_error, routed_experts
 from ktserve.llm import LLM
