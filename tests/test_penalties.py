@@ -3,29 +3,40 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
+from ktserve.kernels.gpu.logits import edit_logits
+from ktserve.kernels.logit_edits import RowEdits, edit_on_cpu
 from ktserve.runner.penalties import Penalties
-from ktserve.scheduler.requests import Dry, Generate, Sampling
+from ktserve.scheduler.requests import BANNED, Dry, Generate, Sampling
 from tests.devices import HAS_GPU, random_floats
 
 WORDS = 6
 
 
+def changed_by(changes, logits):
+    edit_on_cpu(changed := logits[None].clone(), [RowEdits(0, changes, None)])
+    return changed[0]
+
+
 def steps(seed, sampling):
-    """Each step's tokens, and its logits before and after. Drafts add several tokens at once."""
+    """Each row's text, and its logits before and after. Some rows end in drafts, which go again."""
     rng = random.Random(seed)
     tokens = rng.choices(range(WORDS), k=20)
     penalties = Penalties(Generate(id=0, prompt=tokens[:], max_tokens=99, sampling=sampling))
-    for step in range(40):
-        logits = random_floats(step, WORDS + 2)
-        changed = logits.to("cuda" if HAS_GPU else "cpu", copy=True)
-        penalties.apply(changed, tokens)
-        yield tokens, logits, changed.cpu()
+
+    def some_more():
         start = rng.randrange(len(tokens))
-        tokens += tokens[start : start + rng.randrange(8)] or [rng.randrange(WORDS)]
+        return tokens[start : start + rng.randrange(8)] or [rng.randrange(WORDS)]
+
+    for step in range(20):
+        logits = random_floats(step, WORDS + 2)
+        for drafts in ([], some_more()):
+            yield tokens + drafts, logits, changed_by(penalties.changes(tokens, drafts), logits)
+        tokens += some_more()
 
 
 @pytest.mark.parametrize("repetition", [1.0, 1.3])
@@ -91,11 +102,39 @@ class Watched(list):
 
 def test_a_step_reads_only_the_new_token_and_a_long_repeat_stays_finite():
     sampling = Sampling(repetition_penalty=1.1, dry=Dry(multiplier=100, base=100))
-    tokens, logits = Watched([1, 2] * 2000), torch.zeros(4)
+    tokens = Watched([1, 2] * 2000)
     penalties = Penalties(Generate(id=0, prompt=tokens[:], max_tokens=9, sampling=sampling))
-    penalties.apply(logits, tokens)
+    penalties.changes(tokens)
     tokens.append(1)
     tokens.reads = 0
-    penalties.apply(logits, tokens)
+    logits = changed_by(penalties.changes(tokens), torch.zeros(4))
     assert tokens.reads < 10
     assert -1e30 < logits[2] < -1e20
+
+
+def test_biases_and_bans_add_to_penalties():
+    sampling = Sampling(presence_penalty=0.5, logit_bias={0: 2, 1: 3, 2: 4})
+    penalties = Penalties(Generate(id=0, prompt=[0], max_tokens=9, sampling=sampling))
+    banning = changed_by(penalties.changes([0, 1], banned=[2, 3]), torch.zeros(5))
+    torch.testing.assert_close(banning, torch.tensor([2, 2.5, BANNED, BANNED, 0]))
+    assert changed_by(penalties.changes([0, 1, 4]), torch.zeros(5)).tolist() == [2, 2.5, 4, 0, -0.5]
+
+
+@pytest.mark.parametrize(
+    ("edit", "device"), [(edit_on_cpu, "cpu"), (edit_logits, "cuda" if HAS_GPU else "cpu")]
+)
+def test_changes_and_masks_of_several_rows(edit, device):
+    rng, logits = np.random.default_rng(0), random_floats(0, 5, 2100)
+    edits, expected = [], logits.clone()
+    for row, count, has_mask in [(0, 1500, True), (1, 0, True), (3, 2100, False), (4, 1, False)]:
+        changes = rng.uniform(0.5, 2, (count, 3)).astype(np.float32)
+        changes[:, 0] = rng.permutation(2100)[:count]
+        for token, factor, cost in changes.tolist():
+            value = float(logits[row, int(token)])
+            expected[row, int(token)] = (value / factor if value > 0 else value * factor) - cost
+        allowed = set(rng.permutation(2100)[: 900 if has_mask else None].tolist())
+        expected[row, list(set(range(2100)) - allowed)] = -torch.inf
+        mask = sum(1 << token for token in allowed).to_bytes(264, "little")
+        edits.append(RowEdits(row, changes, mask if has_mask else None))
+    edit(edited := logits.to(device), edits)
+    torch.testing.assert_close(edited.cpu(), expected)

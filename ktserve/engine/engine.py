@@ -21,7 +21,7 @@ from ktserve.planning.machine import probe
 from ktserve.planning.plan import log_plan
 from ktserve.planning.split_search import plan_model
 from ktserve.runner.logits_processors import Matchers
-from ktserve.runner.runner import Result, Runner
+from ktserve.runner.runner import Launched, Runner
 from ktserve.runner.speculation import make_speculator
 from ktserve.runner.trials import first_page_steps
 from ktserve.scheduler.requests import UNENFORCEABLE, Generate, Output
@@ -55,7 +55,7 @@ class Engine:
             steps_are_costly=self._runner.streams_experts,
             speculator=make_speculator(self.model, self._runner.mtp),
         )
-        self._running: deque[tuple[Step, Result]] = deque()  # Oldest first.
+        self._running: deque[tuple[Step, Launched]] = deque()  # Oldest first.
         self._is_pipelining = False
         self._matchers = Matchers(folder, self.limits.vocabulary, settings.trust_remote_code)
         self._preparing: dict[int, tuple[Generate, Future[Any]]] = {}
@@ -104,8 +104,10 @@ class Engine:
         outputs = []
         if self._running or self._launch():
             self._launch_ahead()
-            step, result = self._running.popleft()
-            outputs = self.scheduler.finish(step, result())
+            step, launched = self._running.popleft()
+            outputs = self.scheduler.finish(step, launched())
+            if self._running:
+                self._running[0][1].resume()
         if self.idle:
             self._runner.rest()
         failures, self._failures = self._failures, []
@@ -167,15 +169,18 @@ class Engine:
         images = self._runner.images
         failures = images.encode(step.chunks, self._wait_for_steps) if images else []
         if step.chunks:
-            self._running.append((step, self._runner.launch(step, self._is_pipelining)))
+            launched = self._runner.launch(step, self._is_pipelining)
+            if not self._running:
+                launched.resume()
+            self._running.append((step, launched))
         for failure in failures:
             self.scheduler.cancel(failure.id)
         self._failures += failures
         return bool(step.chunks)
 
     def _wait_for_steps(self) -> None:
-        for _, result in self._running:
-            result()
+        for _, launched in self._running:
+            launched()
 
     def _compute_first_page(self, tokens: list[int]) -> bytes:
         """Every layer's part of it, one after another."""

@@ -1,50 +1,77 @@
 """What a request does to its logits before the draw: biases, penalties and grammars."""
 
+import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import llguidance
 import numpy as np
 import torch
 
+from ktserve.kernels.logit_edits import RowEdits, edit_on_cpu
 from ktserve.runner.penalties import Penalties
 from ktserve.scheduler.grammars import LIMITS, reason_of
-from ktserve.scheduler.requests import BANNED, UNENFORCEABLE, Generate
-from ktserve.scheduler.sequence import Chunk
+from ktserve.scheduler.requests import UNENFORCEABLE, Generate
+from ktserve.scheduler.sequence import Chunk, Sequence
 from ktserve.weights.vocabulary import load_tokenizer
 
+_NO_CHANGES = np.zeros((0, 3), np.float32)
 
-def process_logits(logits: torch.Tensor, chunk: Chunk) -> None:
-    """Changes one row in place. Penalties and grammars need every earlier token to be known.
 
-    They cannot take one back, so a chunk's drafts must have been drawn already.
-    """
+def process_logits(logits: torch.Tensor, chunks: list[Chunk]) -> None:
+    """Changes each chunk's row in place. Every token before its drafts must be known."""
+    edits = []
+    drafting: dict[Sequence, llguidance.LLMatcher | None] = {}
+    for row, chunk in enumerate(chunks):
+        # An earlier step has ended it, and this draw will be dropped.
+        if chunk.sequence.ended:
+            continue
+        changes, mask = _changes(chunk), _mask(chunk, drafting, logits.shape[1])
+        if len(changes) or mask:
+            edits.append(RowEdits(row, changes, mask))
+    if logits.is_cpu:
+        edit_on_cpu(logits, edits)
+    elif edits:
+        # Imported late, as torch's CPU builds come without Triton.
+        from ktserve.kernels.gpu.logits import edit_logits
+
+        edit_logits(logits, edits)
+
+
+def _changes(chunk: Chunk) -> np.ndarray:
     sequence, request = chunk.sequence, chunk.sequence.request
-    settings, prompt_length = request.sampling, len(request.prompt)
-    has_drafts = chunk.drafts and request.needs_history
-    tokens = [*sequence.tokens, *chunk.drafts] if has_drafts else sequence.tokens
-
-    def on_device(values: Any) -> torch.Tensor:
-        return torch.as_tensor(values).to(logits.device, non_blocking=True)
-
-    if settings.has_penalties or settings.dry:
-        sequence.repeats = sequence.repeats or Penalties(request)
-        sequence.repeats.apply(logits, tokens)
-    biases = dict(settings.logit_bias)
+    settings = request.sampling
     # A grammar decides for itself when the text may end.
-    if chunk.end - prompt_length < settings.min_tokens and not sequence.matcher:
-        biases |= dict.fromkeys(request.stop_tokens, BANNED)
-    if biases:
-        logits.index_add_(0, on_device(list(biases)), on_device(list(biases.values())))
-    if matcher := sequence.matcher:
-        matcher.consume_tokens(tokens[prompt_length + sequence.matched :])
-        sequence.matched = len(tokens) - prompt_length
-        allowed = np.frombuffer(matcher.compute_logit_bias(), dtype=np.uint8)[: len(logits)]
-        if matcher.is_error():
-            sequence.failure = f"{UNENFORCEABLE}: {reason_of(matcher)}"
-            allowed = np.zeros_like(allowed)
-        logits.masked_fill_(on_device(allowed == 0), -torch.inf)
+    is_short = chunk.end - sequence.prompt_length < settings.min_tokens and not sequence.matcher
+    if not (is_short or settings.logit_bias or settings.dry or settings.has_penalties):
+        return _NO_CHANGES
+    sequence.penalties = sequence.penalties or Penalties(request)
+    banned = request.stop_tokens if is_short else ()
+    return sequence.penalties.changes(sequence.tokens, chunk.drafts, banned)
+
+
+def _mask(
+    chunk: Chunk, drafting: dict[Sequence, llguidance.LLMatcher | None], vocabulary: int
+) -> bytes | None:
+    """A sequence's drafts come in order, and go to a copy of its matcher in `drafting`."""
+    sequence, matcher = chunk.sequence, chunk.sequence.matcher
+    if not matcher:
+        return None
+    if chunk.drafts:
+        matcher = drafting[sequence] if sequence in drafting else matcher.deep_copy()
+        # A draft that the grammar forbids is never drawn, so the rows from here on are dropped.
+        is_allowed = matcher and matcher.try_consume_tokens([chunk.drafts[-1]])
+        drafting[sequence] = matcher if is_allowed else None
+        if not is_allowed:
+            return None
+    else:
+        matcher.consume_tokens(sequence.tokens[sequence.prompt_length + sequence.matched :])
+        sequence.matched = sequence.generated
+    mask: bytes = matcher.compute_bitmask()
+    if not matcher.is_error():
+        return mask
+    sequence.failure = f"{UNENFORCEABLE}: {reason_of(matcher)}"
+    return bytes(4 * math.ceil(vocabulary / 32))
 
 
 class Matchers:

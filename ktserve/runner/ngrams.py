@@ -11,10 +11,13 @@ from ktserve.scheduler.sequence import Chunk
 def fetch_ngrams(layer: NgramMixer, chunks: Sequence[Chunk], padding: int = 0) -> None:
     """The text is read again for each step, so prefix hits and preemption need no care."""
     length, boundary = len(layer.hash.multipliers), layer.hash.boundary
-    texts: list[int] = []
+    texts = [boundary] * length
     places: list[int] = []
     for chunk in chunks:
         tokens, count = chunk.sequence.tokens, chunk.end - chunk.start
+        if chunk.sequence.ended:  # Its last token may be missing, and any will do.
+            places += [length - 1] * count
+            continue
         assert len(tokens) + len(chunk.drafts) >= chunk.end
         texts += [boundary] * length
         texts += [*tokens[max(0, chunk.start - length) : chunk.end], *chunk.drafts]

@@ -12,7 +12,7 @@ from ktserve.kernels.sizes import HEAD_ROWS, MOST_CAPTURED_TOKENS
 from ktserve.loading.loader import LoadedModel, Stage
 from ktserve.logs import Progress, log
 from ktserve.operators import MoEBlock, NgramMixer
-from ktserve.runner.draws import draw_step, score_prompt
+from ktserve.runner.draws import Result, draw_step, score_prompt
 from ktserve.runner.graphs import DecodeGraphs, bucket_sizes
 from ktserve.runner.images import ImageInputs, has_image_tokens, start_images
 from ktserve.runner.inputs import InputBuffer, Packed, pack
@@ -22,7 +22,7 @@ from ktserve.runner.pipeline import Pipeline
 from ktserve.runner.selftest import check_kernels
 from ktserve.runner.shared_selections import SharedSelections
 from ktserve.runner.trials import blank_step, largest_step
-from ktserve.scheduler.requests import Logprobs, Sampling
+from ktserve.scheduler.requests import Sampling
 from ktserve.scheduler.sequence import Chunk, Sample, Step
 
 # A step captured on the CPU keeps all its activations, and larger batches hide Python's cost.
@@ -30,8 +30,26 @@ MOST_CAPTURED_ON_CPU = 8
 # Between them these reach every tile size.
 _WARM_UP_LENGTHS = (12, 24, 100, 600)
 
-# Waits for a step's samples. It may be called again.
-Result = Callable[[], list[Sample]]
+
+class Launched:
+    """A step whose forward pass is queued, unless that needs the last step's tokens on the host.
+
+    Its draw does need them, for penalties and grammars. So `resume` queues the rest once the
+    scheduler has finished that step, and before the next one is launched.
+    """
+
+    def __init__(self, rest: Callable[[], Result]) -> None:
+        self._rest = rest
+        self._result: Result | None = None
+
+    @torch.inference_mode()
+    def resume(self) -> Result:
+        self._result = self._result or self._rest()
+        return self._result
+
+    def __call__(self) -> list[Sample]:
+        """Waits for its samples."""
+        return (self._result or self.resume())()
 
 
 class Runner:
@@ -68,7 +86,7 @@ class Runner:
     def overlaps(self) -> bool:
         """Whether launching a decode step returns before the step is done."""
         on_gpus = all(stage.kernels in self._gpus for stage in self._model.stages)
-        return bool(self._graphs) and on_gpus and not (self._ngrams or self._routes_by_ids_later)
+        return bool(self._graphs) and on_gpus and not self._routes_by_ids_later
 
     @property
     def streams_experts(self) -> bool:
@@ -101,7 +119,8 @@ class Runner:
         if self._gpus:
             lengths += [length for length in _WARM_UP_LENGTHS if length <= longest]
         steps = [blank_step(plan, [length]) for length in lengths]
-        steps.append(blank_step(plan, [min(HEAD_ROWS, longest)], Sampling(prompt_logprobs=1)))
+        with_extras = Sampling(logit_bias={0: 1.0}, logprobs=1, prompt_logprobs=1)
+        steps.append(blank_step(plan, [min(HEAD_ROWS, longest)], with_extras))
         # An image's tokens may have an attention kernel of their own.
         if self.images and plan.images and plan.images.gpu_tokens and longest > 1:
             steps.append(blank_step(plan, [2], images=[self.images.blank_image()]))
@@ -154,24 +173,41 @@ class Runner:
         return self._pipeline is not None and not step.is_decode
 
     @torch.inference_mode()
-    def launch(self, step: Step, pipelined: bool = False) -> Result:
+    def launch(self, step: Step, pipelined: bool = False) -> Launched:
         """Starts the step. Steps that run together must all be pipelined, or none of them."""
         if pipelined and self._pipeline:
             packed = self._pack(step.chunks)
-            return self._pipeline.submit(partial(self._run_pipelined, step, packed)).result
-        rows, size = len(step.chunks), self._bucket_for(step)
-        packed = self._begin(step.chunks, (size or rows) - rows, replayed=size is not None)
+            done = self._pipeline.submit(partial(self._run_pipelined, step, packed))
+            return Launched(lambda: done.result)
+        size = self._bucket_for(step)
+        padding = size - len(step.chunks) if size else 0
+        packed = self._begin(step.chunks, padding, replayed=size is not None)
+        forward = partial(self._forward, step, packed, size)
+        if not self._ngrams:
+            return Launched(partial(self._draw, step, forward()))
+
+        def resume() -> Result:
+            for layer in self._ngrams:
+                fetch_ngrams(layer, step.chunks, padding)
+            return self._draw(step, forward())
+
+        return Launched(resume)
+
+    def _forward(self, step: Step, packed: Packed, size: int | None) -> torch.Tensor:
+        """The logits of the chunks that sample."""
         if self._graphs and size:
-            logits = self._graphs.replay(size)[:rows]
+            logits = self._graphs.replay(size)[: len(step.chunks)]
             if self.mtp:
                 self.mtp.keep(step.chunks, self._final_states[size])
-        else:
-            batch = self._inputs[self._model.kernels].batch(packed)
-            self._fill_awaited_tokens(batch)
-            logits = self._logits(step, batch, self._model.trunk(batch))
-        tokens, logprobs = draw_step(step, logits)
-        read_tokens = self._model.kernels.read_later(self._sampled[: len(tokens)].copy_(tokens))
-        return lambda: self._checked(read_tokens(), logprobs)
+            return logits
+        batch = self._inputs[self._model.kernels].batch(packed)
+        self._fill_awaited_tokens(batch)
+        return self._logits(step, batch, self._model.trunk(batch))
+
+    def _draw(self, step: Step, logits: torch.Tensor) -> Result:
+        tokens, read = draw_step(step, logits, self._model.kernels)
+        self._sampled[: len(tokens)].copy_(tokens)
+        return lambda: self._checked(read())
 
     def rest(self) -> None:
         """Lets the threads that serve the GPU sleep until the next step."""
@@ -201,8 +237,6 @@ class Runner:
         packed = self._pack(chunks, padding)
         for inputs in self._inputs.values():
             inputs.upload(packed)
-        for layer in self._ngrams:
-            fetch_ngrams(layer, chunks, padding)
         for hybrid in self._hybrids.values():
             hybrid.begin_step(replayed=replayed)
         return packed
@@ -239,8 +273,8 @@ class Runner:
         x = self._run_stage(stage, batch, batch.token_ids if x is None else x)
         if stage is not self._model.stages[-1]:
             return x
-        tokens, logprobs = draw_step(step, self._logits(step, batch, x))
-        return self._checked(tokens.tolist(), logprobs)
+        _, read = draw_step(step, self._logits(step, batch, x), stage.kernels)
+        return self._checked(read())
 
     def _fill_awaited_tokens(self, batch: Batch) -> None:
         for gpu in self._gpus:
@@ -258,7 +292,7 @@ class Runner:
         last = [rows[-1:] for chunk, rows in zip(step.chunks, parts, strict=True) if chunk.samples]
         return self._model.head(torch.cat(last)) if last else hidden[:0]
 
-    def _checked(self, tokens: list[int], logprobs: list[Logprobs | None]) -> list[Sample]:
+    def _checked(self, samples: list[Sample]) -> list[Sample]:
         for hybrid in self._hybrids.values():
             hybrid.check()
-        return list(map(Sample, tokens, logprobs))
+        return samples

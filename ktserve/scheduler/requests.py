@@ -108,11 +108,6 @@ class Generate(Struct, tag=True, frozen=True, kw_only=True):
         whole = (image for image in self.images if image.is_bidirectional)
         return next((image for image in whole if image.offset < position < image.end), None)
 
-    @property
-    def needs_history(self) -> bool:
-        """Whether a draw depends on the tokens before it by more than their logits."""
-        return bool(self.grammar or self.sampling.dry or self.sampling.has_penalties)
-
 
 class Logprobs(Struct, array_like=True):
     chosen: float

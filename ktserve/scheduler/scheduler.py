@@ -61,7 +61,6 @@ class Scheduler:
             not self.speculator  # Drafts follow from the tokens before them.
             and (not self.waiting or self._is_full)
             and self.cache.free_pages >= len(self.running)
-            and not any(sequence.request.needs_history for sequence in self.running)
             and all(s.awaited or not s.uncomputed for s in self.running)
         )
 

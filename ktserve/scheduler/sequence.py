@@ -21,7 +21,7 @@ class Sequence(CachedSequence):
             self.image_keys[page] = self.image_keys.get(page, b"") + key
         self.matcher = matcher  # Its grammar's, which has seen `matched` generated tokens.
         self.matched = 0
-        self.repeats: Any = None  # What its penalties have counted of its tokens.
+        self.penalties: Any = None  # With what they have counted of its tokens.
         self.drafter: Drafter | None = None
         self.failure = "the model's logits are not finite"  # Reported if a draw fails.
         self.awaited = 0  # Tokens that running steps are sampling.
@@ -84,7 +84,7 @@ class Chunk(NamedTuple):
 
 
 class Sample(NamedTuple):
-    token: int  # Negative if the logits were not finite, or those of a rejected draft.
+    token: int  # Negative if the logits were not finite.
     logprobs: Logprobs | None = None
 
 
