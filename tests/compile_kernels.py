@@ -20,7 +20,7 @@ from ktserve.experts.store import ExpertStore
 from ktserve.kernels import sizes
 from ktserve.kernels.compressed import CompressedLayer, Compressor
 from ktserve.kernels.cpu.extension import native
-from ktserve.kernels.gpu import activation, rowwise, sampling, streams
+from ktserve.kernels.gpu import activation, logits, rowwise, sampling, streams
 from ktserve.kernels.gpu.attention import (
     compressed,
     compressor,
@@ -36,6 +36,7 @@ from ktserve.kernels.gpu.moe.flags import await_flag
 from ktserve.kernels.gpu.moe.prefill import run_resident
 from ktserve.kernels.image_rows import ImageRows
 from ktserve.kernels.layers import DeltaLayer, LatentLayer, Norm, Routing, TokenExperts
+from ktserve.kernels.logit_edits import RowEdits
 from ktserve.kernels.matrices import Matrix, MatrixShape
 from ktserve.kernels.selection import Selection, Sparsity
 from ktserve.kernels.streams import HyperLayer
@@ -107,6 +108,7 @@ def launch_rowwise():
     rowwise.add_gated(x, x, x)
     rowwise.fill_awaited_tokens(ids[0].int(), ids[0].int())
     sampling.draw_tokens(torch.empty(1, 248320), x)
+    logits.edit_logits(x, [RowEdits(0, np.zeros((1, 3), np.float32), None)])
 
 
 def deepseek_layer(cpu, x, bits, fewest_expanded=256):

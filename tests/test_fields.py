@@ -55,7 +55,7 @@ def test_limits_penalties_and_biases(api, route):
             1.5,
             window,
         )
-    assert not sent(api, route, repeat_penalty=1.5, repeat_last_n=0).needs_history
+    assert not sent(api, route, repeat_penalty=1.5, repeat_last_n=0).sampling.has_penalties
     a, b = api.engine.tokenizer.encode("ab")
     assert sampling(logit_bias=[[7, 1.5], [8, False], ["aba", -2]]).logit_bias == {
         7: 1.5,
@@ -78,7 +78,7 @@ def test_dry_finds_the_tokens_that_hold_a_breaker(api):
         api, dry_multiplier=1, dry_sequence_breakers=["Bob"], dry_penalty_last_n=-1
     ).sampling.dry
     assert (dry.breakers, dry.breaker_runs, dry.window) == (set(), [encode("Bob")], -1)
-    assert not sent(api, dry_multiplier=1, dry_penalty_last_n=0).needs_history
+    assert not sent(api, dry_multiplier=1, dry_penalty_last_n=0).sampling.dry
 
 
 def test_flags_are_the_defaults(folder):
@@ -87,7 +87,8 @@ def test_flags_are_the_defaults(folder):
         sampling = sent(api, n=2).sampling
         assert (sampling.repetition_penalty, sampling.penalty_window, sampling.seed) == (1.2, 5, 8)
         assert not sampling.dry.breakers
-        assert not sent(api, repeat_penalty=1, dry_multiplier=0).needs_history
+        sampling = sent(api, repeat_penalty=1, dry_multiplier=0).sampling
+        assert not (sampling.has_penalties or sampling.dry)
 
 
 @pytest.mark.parametrize(

@@ -122,8 +122,8 @@ def test_the_comparison_notices_broken_verification(monkeypatch, tiny_granite, f
     def guesses(self, tokens, guess=Oracle.guesses):
         return (each._replace(token=Anything(each.token)) for each in guess(self, tokens))
 
-    def process_logits(logits, chunk):
-        logits_processors.process_logits(logits, chunk._replace(drafts=()))
+    def process_logits(logits, chunks):
+        logits_processors.process_logits(logits, [each._replace(drafts=()) for each in chunks])
 
     if fault == "every draft counts":
         monkeypatch.setattr(Oracle, "guesses", guesses)

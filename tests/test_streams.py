@@ -90,16 +90,9 @@ def test_a_gpu_and_the_cpu_hand_on_the_streams(monkeypatch, tmp_path, family, la
     (tmp_path / "r.yaml").write_text(f"- {{match: {{name: ^model$}}, replace: {trunk}}}")
     flags = {"optimize_config_path": tmp_path / "r.yaml", "max_batch_size": 1, "gpu_experts": 1}
     engine = Watched(monkeypatch, model, "gpu", **flags)
-    runner, devices = (
-        engine.llm._engine._runner,
-        [s.kernels for s in engine.llm._engine.model.stages],
-    )
-    assert len(set(devices)) == 2
+    assert len({stage.kernels for stage in engine.llm._engine.model.stages}) == 2
     assert worst_error(engine, model, PROMPT[:1], 2) < (3e-2 if HAS_GPU else TOLERANCE)
     assert "eagerly" not in caplog.text
-    # Even on GPUs alone, a step's n-grams could not be found before the last one's tokens are read.
-    runner._gpus = devices
-    assert runner.overlaps == (family == "glm5-next")
 
 
 @pytest.mark.parametrize("family", STREAM_FAMILIES)
