@@ -2,11 +2,13 @@
 
 import itertools
 import random
+from collections import deque
 
 import pytest
 
 from ktserve.scheduler.speculation.head import HeadDrafter
 from ktserve.scheduler.speculation.lookup import Lookup
+from ktserve.scheduler.speculation.overlapped import Guessed, OverlappedSpeculator
 from ktserve.scheduler.speculation.row_cost import RowCost
 from ktserve.scheduler.speculation.speculator import Speculator
 from tests.stand_in import StandIn, request
@@ -171,3 +173,81 @@ def test_a_head_is_used_again_once_it_is_right():
 
 def test_lookup_serves_where_it_is_better_than_the_head():
     assert speed_up_with_head(rewritten(random.Random(0)), lambda _: 0.75, 0.1, 0.15) > 3.3
+
+
+class SimulatedGpu(StandIn):
+    """With a head that is right at `rate`. A step that nothing hides the host behind is longer."""
+
+    ROW, PASS, STALL = 0.1, 0.1, 0.15
+
+    def __init__(self, text, rate):
+        self.now, head = 0, None if rate is None else self
+        options = {"slots": 40, "ahead": "overlap", "cost": self._seconds}
+        options["speculator"] = OverlappedSpeculator(Lookup, 8, head, lambda: self.now)
+        super().__init__(8192, 4096, 8, draw=lambda _, position: text[position], **options)
+        self._text, self._rate, self._rng = text, rate, random.Random(1)
+        self._decide, self._behind, self._delays = None, deque(), deque()
+        schedule = self.scheduler.schedule
+        self.scheduler.schedule = lambda *args: self._queue(schedule(*args))
+
+    def order(self, decide):
+        self._decide = decide
+
+    def coming(self):
+        chains = self._behind[-1][1] if self._behind else {}
+        return {s: [-1 - n for n in range(len(tokens))] for s, (_, tokens) in chains.items()}
+
+    def made_before(self, step):
+        while self._behind[0][0] is not step:
+            _, chains, passes = self._behind.popleft()
+            yield from [Guessed(chains, self.PASS, passes)] * bool(passes)
+
+    def _seconds(self, rows):
+        return self._delays.popleft() + (1 + self.ROW * (rows - 1) if rows <= 8 else 0)
+
+    def _queue(self, step):
+        if not step.chunks:
+            return step
+        _, chains, passes = self._behind[-1] if self._behind else (None, {}, 0)
+        self._delays.append(max(passes * self.PASS, 0 if self.running else self.STALL))
+        starts = {}
+        for row, chunk in enumerate(step.chunks):
+            drafts = [t if t >= 0 else chains[chunk.sequence][1][-1 - t] for t in chunk.drafts]
+            step.chunks[row] = chunk._replace(drafts=tuple(drafts))
+            if drafts == self._text[chunk.end - len(drafts) : chunk.end]:
+                starts[chunk.sequence] = chunk.end + 1
+        (streams, passes), self._decide = self._decide() if self._decide else ([], 0), None
+        chains = {s: (starts[s], self._guess(starts[s], passes)) for s in streams if passes}
+        self._behind.append((step, chains, passes))
+        return step
+
+    def _guess(self, start, count):
+        following = [*self._text[start : start + count], *[0] * count][:count]
+        return [token ^ (self._rng.random() > self._rate) for token in following]
+
+
+def speed_up_on_a_gpu(text, rate, streams=1):
+    """Of writing the second half of the text, over plain steps that all overlap."""
+    model = SimulatedGpu(text, rate)
+    for number in range(streams):
+        model.add(request(number, text[:600], 600))
+    while not model.idle:
+        model.step()
+    assert all(model.tokens(number) == text[600:] for number in range(streams))
+    return 599 * (1 + model.ROW * (streams - 1)) / model.now
+
+
+@pytest.mark.parametrize(
+    ("write", "rate", "streams", "least"),
+    [
+        (prose, None, 1, 0.99),
+        (prose, 0, 1, 0.98),
+        (prose, 0, 3, 0.98),
+        (prose, 0.72, 1, 0.95 * best_fixed_speed_up(0.72, 0.1, 0.1)),
+        (prose, 0.72, 2, 1.3),
+        (rewritten, None, 1, 2.8),
+        (rewritten, 0.72, 1, 3.0),
+    ],
+)
+def test_a_gpu_gives_up_overlap_only_for_drafts_that_pay(write, rate, streams, least):
+    assert speed_up_on_a_gpu(write(random.Random(0)), rate, streams) > least

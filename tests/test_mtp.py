@@ -13,15 +13,13 @@ from ktserve.errors import StartupError
 from ktserve.kernels import sizes
 from ktserve.kernels.references import relative_error
 from ktserve.operators.mtp import MtpHead
-from ktserve.planning import speculation
 from ktserve.planning.split_search import plan_model
 from ktserve.runner import mtp
-from ktserve.runner.runner import Runner
 from ktserve.scheduler.speculation.head import HeadDrafter
 from ktserve.scheduler.speculation.row_cost import RowCost
 from ktserve.settings import Settings
 from tests import stream_heads
-from tests.devices import HAS_GPU, machine
+from tests.devices import machine
 from tests.heads import write_with_head
 from tests.models import random_tokens
 from tests.test_checkpoints import gguf_tensors, write_gguf
@@ -29,7 +27,7 @@ from tests.test_disk import leave_experts_on_disk
 from tests.test_prefix_migration import same_transformers, with_released_entries
 from tests.test_runner import split_the_cpu
 from tests.test_speculation import OPTIONS, PROMPTS, said
-from tests.watching import Watched, errors_against_transformers
+from tests.watching import Watched
 
 pytestmark = pytest.mark.xdist_group("mtp")
 TOLERANCE = 5e-3
@@ -170,31 +168,6 @@ def test_stored_prefixes_hit_with_and_without_the_head(monkeypatch, written, gue
     _, expected, _ = serve("off", other)
     cached, logprobs, error = serve("mtp", other)
     assert (cached, logprobs) == (32, expected) and TOLERANCE < error < 0.5
-
-
-def test_a_gpu_drafts_when_told_to(monkeypatch, guesses, tmp_path):
-    """The interpreter is slow, so everything is as small as it can be."""
-    tiny = dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 1)
-    tiny |= {"num_attention_heads": 1, "num_key_value_heads": 1, "linear_key_head_dim": 16}
-    tiny |= {"hidden_size": 16, "inner": 16, "shared_expert_intermediate_size": 16}
-    model = write_with_head(tmp_path, "qwen3.5", num_experts=2, **tiny)
-    monkeypatch.setattr(speculation, "_SPARE_ROWS", 2)
-    flags, prompt = {"max_batch_size": 1, "gpu_experts": 1}, random_tokens(0, 2)
-    with monkeypatch.context() as patch:
-        if not HAS_GPU:  # Steps before a capture only load kernels.
-            patch.setattr(Runner, "launch", lambda *_: list)
-        engine = Watched(monkeypatch, model, "gpu", speculation="mtp", **flags)
-    # Rounding on a GPU depends on the batch, so a bias settles the tokens, and logits are judged.
-    drawn, sample = iter([5, 9]), mtp.sample
-    monkeypatch.setattr(mtp, "sample", lambda *args: sample(*args).fill_(next(drawn)))
-    [done] = engine.llm.generate([prompt], max_tokens=4, logit_bias={5: 100}, seed=0)
-    logits = torch.stack([engine.logits[0, len(prompt) + n] for n in range(4)])
-    logits[:, 5] -= 100
-    errors = errors_against_transformers(model, prompt, done, logits)
-    errors += [relative_error(got, model.draft_logits(*asked)) for *asked, got in guesses]
-    status = engine.llm._engine.status()
-    assert (done.tokens, status.drafted, status.drafts_accepted) == ([5] * 4, 2, 1)
-    assert len(errors) == 6 and max(errors) < (3e-2 if HAS_GPU else TOLERANCE)
 
 
 def head_as_gguf(model):

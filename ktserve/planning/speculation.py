@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from ktserve.errors import StartupError
 from ktserve.logs import log
+from ktserve.operators import NgramMixer
 from ktserve.operators.base import Mixer
 from ktserve.planning.mtp import Head
 from ktserve.rules.rewrite import Placement
+from ktserve.settings import Settings
 
 # Streams and drafts share this many rows of a step, which is then still replayed on the CPU.
 _MOST_ROWS = 8
@@ -60,6 +62,23 @@ def wanted_speculation(
 
 def is_replayable(placements: Iterable[Placement]) -> bool:
     return all(getattr(type(p.module), "replayable", False) for p in placements if p.is_called)
+
+
+def why_head_waits(settings: Settings, placements: list[Placement]) -> str | None:
+    """With a GPU, what keeps the head's passes from being queued behind the model's step."""
+    called = [placement for placement in placements if placement.is_called]
+    mixers = [placement.module for placement in called if isinstance(placement.module, Mixer)]
+    if len({placement.step_device for placement in called}) > 1:
+        return "the model is on several devices"
+    if not (settings.use_cuda_graph and is_replayable(called)):
+        return "decode runs without CUDA graphs"
+    if settings.attention_backend == "flashinfer":
+        return "FlashInfer plans on the host"
+    if any(isinstance(mixer, NgramMixer) for mixer in mixers):
+        return "the model's n-gram layers read tokens on the host"
+    if any(mixer.window for mixer in mixers):
+        return "the model has sliding windows"
+    return None
 
 
 def _usable(find_head: Callable[[], Head | None]) -> Head | None:

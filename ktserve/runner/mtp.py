@@ -55,6 +55,13 @@ def _following_tokens(chunk: Chunk) -> list[int]:
     return known + [0] * (chunk.end - chunk.start - len(known))
 
 
+def rows_for_logits(step: Step, hidden: torch.Tensor) -> torch.Tensor:
+    """A head needs the trunk's output for every token. These are the rows that the step wanted."""
+    ends = itertools.accumulate(chunk.end - chunk.start for chunk in step.chunks)
+    pairs = zip(step.chunks, ends, strict=True)
+    return torch.cat([hidden[end - chunk.logits : end] for chunk, end in pairs])
+
+
 class HeadRunner:
     """The head sees a prompt's tokens in the prompt's own steps. It sees generated ones when it is
     next asked for a guess, or else a page at a time, so a head that is not used costs little.
@@ -76,8 +83,9 @@ class HeadRunner:
         self._backlogs: WeakKeyDictionary[Stream, _Backlog] = WeakKeyDictionary()
         self._latest: dict[Stream, torch.Tensor] = {}  # The states behind the last guesses.
 
-    def prepare(self, captures: bool) -> None:
-        """Runs a pass of each size, and captures them if the model's own steps are."""
+    def prepare(self, sizes: list[int]) -> None:
+        """Runs a pass of each size, and captures them if any size of the model's own steps is."""
+        captures = bool(sizes)
         called = [placement for placement in self._head.placements if placement.is_called]
         if captures and not (is_replayable(called) and len({p.step_device for p in called}) == 1):
             log.warning("The MTP head runs eagerly, which is slower: the rules split it up")
@@ -105,10 +113,10 @@ class HeadRunner:
             ids = [token for chunk in step.chunks for token in _following_tokens(chunk)]
             self._store_keys(batch.to(self._kernels.device), ids, states)
         ends = itertools.accumulate(chunk.end - chunk.start for chunk in step.chunks)
-        pairs = list(zip(step.chunks, ends, strict=True))
+        pairs = zip(step.chunks, ends, strict=True)
         last_rows = [end - 1 for chunk, end in pairs if chunk.samples]
         self.keep([chunk for chunk in step.chunks if chunk.samples], states[last_rows])
-        return torch.cat([hidden[end - chunk.logits : end] for chunk, end in pairs])
+        return rows_for_logits(step, hidden)
 
     def keep(self, chunks: Sequence[Chunk], states: torch.Tensor) -> None:
         """Takes the model's state at the last token of each chunk."""
@@ -117,6 +125,12 @@ class HeadRunner:
             backlog.cut(chunk.end - 1)
             backlog.states.append(state)
             backlog.end = chunk.end
+
+    def draft(self, step: Step) -> None:
+        """Nothing follows a step's draw, as guesses are asked for between steps."""
+
+    def wait(self) -> None:
+        """Nothing is ever left running."""
 
     def can_guess(self, stream: Stream) -> bool:
         return bool(self._backlog(stream).states)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from ktserve.kernels.cpu.sampling import draw_tokens
-from ktserve.scheduler.requests import Logprobs, Sampling
+from ktserve.scheduler.requests import Sampling
 
 # No two tokens can both have this share.
 _NO_XTC = 1.0
@@ -54,6 +54,11 @@ def sample_together(
         uses_xtc = any(row[-1] < _NO_XTC for row in table)
         tokens = _draw(weights, weights.sum(dim=1, keepdim=True), parameters, uses_xtc)
     return torch.where(peaks.isfinite(), tokens, -1).int()
+
+
+def draw_parameters(settings: Sampling, position: int) -> list[float]:
+    """A row for the GPU's kernels, which leave XTC out."""
+    return _parameters(settings, position)[:-1]
 
 
 def _uniform(name: str) -> float:
@@ -104,13 +109,3 @@ def _draw(
         sums = (ordered * (ranks >= first)).cumsum(dim=1)
     place = torch.searchsorted(sums, uniform * sums.gather(1, kept - 1))
     return order.gather(1, place.clamp(first, kept - 1))[:, 0]
-
-
-def log_probabilities(logits: torch.Tensor, tokens: torch.Tensor, top: int) -> list[Logprobs]:
-    """Under the model's own distribution, before temperature and filters."""
-    # JSON has no infinity.
-    values = logits.log_softmax(dim=1).nan_to_num_(-9999.0, neginf=-9999.0)
-    chosen = values.gather(1, tokens.to(values.device).long().clamp(min=0)[:, None])[:, 0]
-    best = values.topk(min(top, values.shape[1]), dim=1)
-    rows = zip(chosen.tolist(), best.indices.tolist(), best.values.tolist(), strict=True)
-    return [Logprobs(value, list(zip(ids, others, strict=True))) for value, ids, others in rows]

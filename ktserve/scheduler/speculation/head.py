@@ -58,15 +58,13 @@ class _Record:
                 kind.note(last == guessed[-1])
 
 
-class HeadDrafter:
-    """A pass of the head gives each of several sequences one more guess.
+class HeadRecord:
+    """What a pass of the head costs, and how often its guesses are right.
 
     Acceptance is measured for each request, starting from that of the requests before it.
     """
 
-    def __init__(self, head: Predictor, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._head, self._clock = head, clock
-        self.can_guess, self.keep_up = head.can_guess, head.keep_up
+    def __init__(self) -> None:
         self._overall = list(map(Acceptance, _BY_DEPTH)), list(map(Acceptance, _BY_SURENESS))
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
         self._costs = deque([_ASSUMED_COST], maxlen=_TIMED_PASSES)
@@ -88,6 +86,21 @@ class HeadDrafter:
             self._records[sequence] = _Record(*self._overall)
         self._records[sequence].score(sequence.tokens)
         return self._records[sequence].at(depth).rate
+
+    def add_chain(self, sequence: Sequence, start: int, tokens: list[int]) -> None:
+        """Guesses of the tokens from `start` on, to be scored once those are known."""
+        record = self._records[sequence]
+        for depth in range(len(tokens)):
+            record.unscored.append(_Unscored(start, tokens[: depth + 1], (record.at(depth),)))
+
+
+class HeadDrafter(HeadRecord):
+    """A pass of the head gives each of several sequences one more guess, at once."""
+
+    def __init__(self, head: Predictor, clock: Callable[[], float] = time.perf_counter) -> None:
+        super().__init__()
+        self._head, self._clock = head, clock
+        self.can_guess, self.keep_up = head.can_guess, head.keep_up
 
     def extend(self, chains: Mapping[Sequence, list[Guess]]) -> None:
         """Adds a guess to each, once it has been asked what it `expects` of them."""

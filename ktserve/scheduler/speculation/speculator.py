@@ -12,7 +12,7 @@ from ktserve.scheduler.speculation.row_cost import RowCost
 # After this many steps of one size, one is given another size, to measure the cost again.
 _STEPS_BETWEEN_PROBES = 64
 # This often the head makes one more pass than seems to pay, to measure its acceptance again.
-_STEPS_BETWEEN_HEAD_PROBES = 32
+STEPS_BETWEEN_HEAD_PROBES = 32
 
 Chains = Mapping[Sequence, list[Guess]]
 # Gives a sequence pages that the head may write to, up to a position. False if it cannot.
@@ -47,21 +47,21 @@ class Speculator:
         self.cost = RowCost()
         self.drafted = self.accepted = self._steps_since_head_probe = 0
 
+    def lets_overlap(self, sequences: list[Sequence]) -> bool:
+        """Whether the next step should do without drafts, which follow from this one's tokens."""
+        return False
+
     def choose(self, sequences: list[Sequence], reserve: Reserve) -> list[Chunk]:
         """Rows to follow those of the sequences' last tokens. A sequence's are in order."""
-        streams, room = len(sequences), max(0, self._most_rows - len(sequences))
+        room = max(0, self._most_rows - len(sequences))
         chains = {sequence: self._free_guesses(sequence, room) for sequence in sequences}
-        passes = 0
+        drafting = 0.0
         if self._head:
             ready = [s for s in sequences if reserve(s, len(s.tokens))]
             passes = self._ask_head(self._head, chains, ready, reserve) if room else 0
             self._head.keep_up(ready)
-        offers = self._best_offers(chains)
-        rates = self._rates(streams, offers, passes)
-        count = rates.index(max(rates))
-        if self.cost.age >= _STEPS_BETWEEN_PROBES and streams + count == self.cost.last_rows:
-            count = 0 if count else 1
-        return [offer.row() for offer in offers[:count]]
+            drafting = passes * self._head.cost
+        return self._rows(chains, drafting)
 
     def note(self, step: Step, seconds: float) -> None:
         if not step.is_decode:
@@ -71,6 +71,18 @@ class Speculator:
         self.drafted += sum(bool(chunk.drafts) for chunk in step.chunks)
         if self._head:
             self._head.note_step(seconds / self.cost.of(len(step.chunks)))
+
+    @property
+    def _is_probe_due(self) -> bool:
+        return self.cost.age >= _STEPS_BETWEEN_PROBES
+
+    def _rows(self, chains: Chains, drafting: float) -> list[Chunk]:
+        offers = self._best_offers(chains)
+        rates = self._rates(len(chains), offers, drafting)
+        count = rates.index(max(rates))
+        if self._is_probe_due and len(chains) + count == self.cost.last_rows:
+            count = 0 if count else 1
+        return [offer.row() for offer in offers[:count]]
 
     def _free_guesses(self, sequence: Sequence, room: int) -> list[Guess]:
         if not (self._make_drafter and room):
@@ -90,22 +102,19 @@ class Speculator:
         wanted = (s for s in sequences if head.expects(s, 0) - head.cost > free_chances[s])
         own: dict[Sequence, list[Guess]] = {s: [] for s in wanted if head.can_guess(s)}
         self._steps_since_head_probe += 1
-
-        def best_rate(chains: Chains, passes: int) -> float:
-            return max(self._rates(len(chains), self._best_offers(chains), passes))
-
         for passes in itertools.count():
             own = {
                 s: chain
                 for s, chain in own.items()
-                if passes < min(self._most_rows - len(chains), _most_drafts(s))
+                if passes < min(self._most_rows - len(chains), most_drafts(s))
                 and reserve(s, len(s.tokens) + passes - 1)
             }
             if not own:
                 break
             hoped = {s: [*chain, Guess(-1, head.expects(s, passes))] for s, chain in own.items()}
-            if best_rate(chains | hoped, passes + 1) <= best_rate(chains, passes):
-                if self._steps_since_head_probe < _STEPS_BETWEEN_HEAD_PROBES:
+            spent = passes * head.cost
+            if self._best_rate(chains | hoped, spent + head.cost) <= self._best_rate(chains, spent):
+                if self._steps_since_head_probe < STEPS_BETWEEN_HEAD_PROBES:
                     break
                 self._steps_since_head_probe = 0
             head.extend(own)
@@ -118,21 +127,23 @@ class Speculator:
         offers.sort(key=lambda offer: -offer.chance)
         return offers[: max(0, self._most_rows - len(chains))]
 
-    def _rates(self, streams: int, offers: list[_Offer], passes: int) -> list[float]:
+    def _best_rate(self, chains: Chains, drafting: float) -> float:
+        return max(self._rates(len(chains), self._best_offers(chains), drafting))
+
+    def _rates(self, streams: int, offers: list[_Offer], drafting: float) -> list[float]:
         """The tokens that a step is expected to give for its cost, by the offers that it takes."""
-        drafting = passes * self._head.cost if self._head else 0
         tokens = itertools.accumulate((offer.chance for offer in offers), initial=float(streams))
         return [n / (self.cost.of(rows) + drafting) for rows, n in enumerate(tokens, streams)]
 
 
-def _most_drafts(sequence: Sequence) -> int:
+def most_drafts(sequence: Sequence) -> int:
     return sequence.request.max_tokens - sequence.generated - 1
 
 
 def _offers(sequence: Sequence, guesses: list[Guess]) -> Iterator[_Offer]:
     chance = 1.0
     drafts: tuple[int, ...] = ()
-    for guess in guesses[: _most_drafts(sequence)]:
+    for guess in guesses[: most_drafts(sequence)]:
         if guess.token in sequence.request.stop_tokens:
             return
         chance, drafts = chance * guess.chance, (*drafts, guess.token)
