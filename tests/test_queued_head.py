@@ -1,5 +1,6 @@
 """On a GPU, an MTP head's passes follow the step with no word from the host."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from ktserve.kernels.references import relative_error
 from ktserve.planning import speculation
-from ktserve.runner import queued_head
+from ktserve.runner import common_tokens, queued_head
 from ktserve.runner.queued_head import QueuedHead
 from ktserve.runner.runner import Runner
 from ktserve.runner.sampler import sample
@@ -15,7 +16,7 @@ from ktserve.scheduler.speculation.head import HeadRecord
 from ktserve.scheduler.speculation.row_cost import RowCost
 from tests.devices import HAS_GPU, needs_gpu
 from tests.heads import write_with_head
-from tests.models import random_tokens
+from tests.models import VOCABULARY, random_tokens
 from tests.watching import Watched
 
 # The interpreter is slow, so everything is as small as it can be.
@@ -35,11 +36,13 @@ def start(monkeypatch, model, **flags):
     """An engine that finds drafts free, and the list that each stream's passes are added to."""
     monkeypatch.setattr(RowCost, "of", lambda *_: 1.0)
     monkeypatch.setattr(HeadRecord, "cost", 0.0)
+    monkeypatch.setattr(common_tokens, "COMMON_TOKENS", VOCABULARY // 32 * 16)
+    monkeypatch.setattr(queued_head, "ends_in_common_tokens", lambda tokens: len(tokens) % 4 == 0)
     passes, logits, chains, draw, accept = [], {}, {}, queued_head.draw_tokens, QueuedHead._accept
 
     def keep_logits(own, parameters):
         """In memory that a graph's replays write to as well."""
-        return draw(logits.setdefault(len(own), torch.empty_like(own)).copy_(own), parameters)
+        return draw(logits.setdefault(own.shape, torch.empty_like(own)).copy_(own), parameters)
 
     def watch_accept(self, step, streams, count):
         batch = accept(self, step, streams, count)
@@ -49,11 +52,12 @@ def start(monkeypatch, model, **flags):
         )
         return batch
 
-    def watch_pass(replay):
+    def watch_pass(is_common, replay):
+        shape = len(chains), common_tokens.COMMON_TOKENS if is_common else VOCABULARY
         for row, (token, stream) in enumerate(zip(replay().tolist(), chains, strict=True)):
             chains[stream].append(token)
             known, *guesses = chains[stream]
-            passes.append(Pass(stream, known, guesses, logits[len(chains)][row].cpu().clone()))
+            passes.append(Pass(stream, known, guesses, logits[shape][row].cpu().clone()))
 
     monkeypatch.setattr(queued_head, "draw_tokens", keep_logits)
     with monkeypatch.context() as patch:
@@ -62,7 +66,7 @@ def start(monkeypatch, model, **flags):
         engine = Watched(monkeypatch, model, "gpu", **flags)
     monkeypatch.setattr(QueuedHead, "_accept", watch_accept)
     graphs = engine.llm._engine._runner.mtp._pass_graphs
-    graphs |= {size: lambda replay=replay: watch_pass(replay) for size, replay in graphs.items()}
+    graphs |= {key: partial(watch_pass, key[1], replay) for key, replay in graphs.items()}
     return engine, passes
 
 
@@ -74,7 +78,7 @@ def check(model, engine, passes, prompts, count, **options):
     assert len(streams) == len(prompts)
     for stream, known, guesses, logits in passes:
         if (position := known + len(guesses) - 1) < len(stream.tokens):
-            expected = model.draft_logits(stream.tokens[:known], guesses[:-1])
+            expected = model.draft_logits(stream.tokens[:known], guesses[:-1])[: len(logits)]
             assert relative_error(logits, expected) < tolerance
             assert sample(logits[None], [stream.request.sampling], [position]) == guesses[-1]
     for stream in streams:
@@ -85,6 +89,7 @@ def check(model, engine, passes, prompts, count, **options):
         with torch.no_grad():
             expected = model.reference(torch.tensor([stream.tokens[:-1]])).logits[0, first - 1 :]
         assert max(map(relative_error, logits, expected)) < tolerance
+    assert len({len(each.logits) for each in passes}) == 2 or len(prompts) > 1
     status = engine.llm._engine.status()
     assert 0 < status.drafts_accepted < status.drafted
 
@@ -106,3 +111,9 @@ def test_several_streams_over_several_pages(monkeypatch, tmp_path, family, gpu_e
     for streams in (1, 3):
         prompts = [random_tokens(n + streams, 5 + 37 * n) for n in range(streams)]
         check(model, engine, passes, prompts, 40, top_k=3)
+
+
+def test_text_of_rare_tokens_is_guessed_from_the_whole_vocabulary():
+    common, rare = [common_tokens.COMMON_TOKENS - 1], [common_tokens.COMMON_TOKENS]
+    assert common_tokens.ends_in_common_tokens(rare * 100 + common * 70 + rare)
+    assert not common_tokens.ends_in_common_tokens(common * 100 + (rare + common * 9) * 5)

@@ -21,6 +21,7 @@ from ktserve.kernels.gpu import drafting
 from ktserve.kernels.gpu.sampling import PARAMETERS, draw_tokens
 from ktserve.loading.loader import LoadedModel
 from ktserve.planning.mtp import Head
+from ktserve.runner.common_tokens import common_logits, ends_in_common_tokens
 from ktserve.runner.inputs import InputBuffer, Packed
 from ktserve.runner.mtp import rows_for_logits
 from ktserve.runner.sampler import draw_parameters
@@ -29,6 +30,8 @@ from ktserve.scheduler.sequence import Chunk, Step
 from ktserve.scheduler.sequence import Sequence as Stream
 from ktserve.scheduler.speculation.overlapped import Guessed, Order
 from ktserve.settings import PAGE_TOKENS
+
+_Logits = Callable[[torch.Tensor], torch.Tensor]
 
 
 class _Queued(NamedTuple):
@@ -67,7 +70,10 @@ class QueuedHead:
         self._first_guess = len(sampled) - most * most
         self._guesses = sampled[self._first_guess :].view(most, most)
         self._key_graphs: dict[int, Callable[[], object]] = {}
-        self._pass_graphs: dict[int, Callable[[], object]] = {}
+        # Each of these is by whether it guesses among common tokens alone.
+        common = common_logits(model.head)
+        self._logits: dict[bool, _Logits] = {False: model.head} | ({True: common} if common else {})
+        self._pass_graphs: dict[tuple[int, bool], Callable[[], object]] = {}
         self._store_keys: Callable[[], object] = list  # Those of the step that was launched last.
         self._is_replayed = False
         self._decide: Callable[[], Order] | None = None
@@ -83,18 +89,18 @@ class QueuedHead:
             self._key_graphs[size] = capture(partial(self._store_step_keys, batch))
             self._gpu.read_later(self._places)()  # The next uploads reuse the staging memory.
         most = min(plan.sequences, plan.draft_rows - 1) if sizes else 0
-        for streams in range(most, 0, -1):
-            self._gpu.as_current(self._capture_pass)(blank_step(plan, [1] * streams))
+        for streams, is_common in itertools.product(range(most, 0, -1), self._logits):
+            self._gpu.as_current(self._capture_pass)(blank_step(plan, [1] * streams), is_common)
 
-    def _capture_pass(self, step: Step) -> None:
+    def _capture_pass(self, step: Step, is_common: bool) -> None:
         streams = [chunk.sequence for chunk in step.chunks]
         # Eagerly first, as every kernel must be loaded before one of them spins.
         for is_replayed in (False, True):
             for hybrid in self._model.runtime.hybrids.values():
                 hybrid.begin_step(replayed=is_replayed)
-            run = partial(self._run_pass, self._accept(step, streams, 1))
+            run = partial(self._run_pass, self._accept(step, streams, 1), self._logits[is_common])
             if is_replayed:
-                self._pass_graphs[len(streams)] = self._gpu.capture(run)
+                self._pass_graphs[len(streams), is_common] = self._gpu.capture(run)
             else:
                 run()
             self._gpu.read_later(self._places)()
@@ -131,10 +137,11 @@ class QueuedHead:
             return
         module = torch.get_device_module(self._gpu.device)
         began, ended = (module.Event(enable_timing=True) for _ in range(2))
+        is_common = True in self._logits and all(ends_in_common_tokens(s.tokens) for s in streams)
         began.record()
         self._accept(step, streams, passes)
         for _ in range(passes):
-            self._pass_graphs[len(streams)]()
+            self._pass_graphs[len(streams), is_common]()
         ended.record()
         read = self._gpu.read_later(self._guesses[: len(streams)])
         ends = {chunk.sequence: chunk.end for chunk in step.chunks if not chunk.drafts}
@@ -231,10 +238,10 @@ class QueuedHead:
             batch.token_ids, batch.positions, batch.angle_rows, batch.slots, *own
         )
 
-    def _run_pass(self, batch: Batch) -> torch.Tensor:
+    def _run_pass(self, batch: Batch, logits: _Logits) -> torch.Tensor:
         inputs = self._pass_inputs(batch)
         embedded = self._model.trunk.embed_tokens(batch.token_ids)
         states = self._module.predict(batch, embedded, inputs.states)
-        drawn = draw_tokens(self._model.head(self._module.read_out(states)), inputs.parameters)
+        drawn = draw_tokens(logits(self._module.read_out(states)), inputs.parameters)
         drafting.advance(inputs, self._table, drawn, states, self._guesses)
         return drawn
