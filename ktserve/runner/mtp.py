@@ -106,9 +106,10 @@ class HeadRunner:
                     return
         self._replays = replays
 
-    def follow(self, step: Step, batch: Batch, hidden: torch.Tensor) -> torch.Tensor:
+    def follow(
+        self, step: Step, batch: Batch, hidden: torch.Tensor, states: torch.Tensor
+    ) -> torch.Tensor:
         """Takes the trunk's output for every token of a step. Returns the rows that need logits."""
-        states = self.model_states(hidden)
         if not step.is_decode:
             ids = [token for chunk in step.chunks for token in _following_tokens(chunk)]
             self._store_keys(batch.to(self._kernels.device), ids, states)

@@ -112,13 +112,15 @@ class QueuedHead:
         self._is_replayed = True
         self._name_drafts(chunks)
 
-    def follow(self, step: Step, batch: Batch, hidden: torch.Tensor) -> torch.Tensor:
+    def follow(
+        self, step: Step, batch: Batch, hidden: torch.Tensor, states: torch.Tensor
+    ) -> torch.Tensor:
         """Takes the trunk's output for every token of a step. Returns the rows that need logits."""
         ids, drawn = [], itertools.count(-1, -1)
         for chunk in step.chunks:
             ids += chunk.sequence.tokens[chunk.start + 1 : chunk.end + (not chunk.samples)]
             ids += [next(drawn)] if chunk.samples else []
-        self._store_keys = partial(self._store_prompt_keys, batch, ids, self.model_states(hidden))
+        self._store_keys = partial(self._store_prompt_keys, batch, ids, states)
         self._is_replayed = False
         self._name_drafts(step.chunks)
         return rows_for_logits(step, hidden)
