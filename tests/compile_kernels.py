@@ -20,7 +20,7 @@ from ktserve.experts.store import ExpertStore
 from ktserve.kernels import sizes
 from ktserve.kernels.compressed import CompressedLayer, Compressor
 from ktserve.kernels.cpu.extension import native
-from ktserve.kernels.gpu import activation, logits, rowwise, sampling, streams
+from ktserve.kernels.gpu import activation, drafting, logits, rowwise, sampling, streams
 from ktserve.kernels.gpu.attention import (
     compressed,
     compressor,
@@ -107,7 +107,10 @@ def launch_rowwise():
     rowwise.normalise(x, Norm(x[0], 1e-6), x)
     rowwise.add_gated(x, x, x)
     rowwise.fill_awaited_tokens(ids[0].int(), ids[0].int())
-    sampling.draw_tokens(torch.empty(1, 248320), x)
+    drawn = sampling.draw_tokens(torch.empty(1, 248320), x)
+    inputs = drafting.PassInputs(*[drawn] * 4, x, x, drawn)
+    for move in (drafting.accept, drafting.advance):
+        move(inputs, torch.empty(1, 16, 10).double(), drawn, x, drawn.expand(1, 8))
     logits.edit_logits(x, [RowEdits(0, np.zeros((1, 3), np.float32), None)])
 
 

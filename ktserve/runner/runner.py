@@ -16,11 +16,11 @@ from ktserve.runner.draws import Result, draw_step, score_prompt
 from ktserve.runner.graphs import DecodeGraphs, bucket_sizes
 from ktserve.runner.images import ImageInputs, has_image_tokens, start_images
 from ktserve.runner.inputs import InputBuffer, Packed, pack
-from ktserve.runner.mtp import HeadRunner
 from ktserve.runner.ngrams import fetch_ngrams
 from ktserve.runner.pipeline import Pipeline
 from ktserve.runner.selftest import check_kernels
 from ktserve.runner.shared_selections import SharedSelections
+from ktserve.runner.speculation import make_head_runner
 from ktserve.runner.trials import blank_step, largest_step
 from ktserve.scheduler.requests import Sampling
 from ktserve.scheduler.sequence import Chunk, Sample, Step
@@ -68,13 +68,13 @@ class Runner:
         sizes = (self._windows, plan.chunk_tokens, plan.rows, plan.context_tokens)
         devices = {model.kernels, *(stage.kernels for stage in model.stages)}
         self._inputs = {kernels: InputBuffer(kernels.device, *sizes) for kernels in devices}
-        self._sampled = torch.zeros(plan.rows, dtype=torch.int32, device=model.kernels.device)
+        # The last step's tokens, and then an MTP head's guesses.
+        self._sampled = model.kernels.zeros((plan.rows + plan.draft_rows**2,), torch.int32)
         self.images: ImageInputs | None = None  # Until `prepare` has started a tower.
         self._selections = SharedSelections(model)
         self._graphs: DecodeGraphs | None = None
         self._has_outgrown_graphs = False
-        head = plan.meta_model.speculation.head
-        self.mtp = HeadRunner(model, head, self._pack) if head else None
+        self.mtp = make_head_runner(model, self._pack, self._inputs[model.kernels], self._sampled)
         self._final_states: dict[int, torch.Tensor] = {}  # Where each graph leaves the MTP head's.
         last_layer = plan.meta_model.config.num_hidden_layers
         with_layers = (s for s in model.stages if s.units[0] <= last_layer and s.units[-1] > 0)
@@ -107,7 +107,7 @@ class Runner:
         elif self._model.stages:
             self._capture_decode_steps(progress)
         if self.mtp:
-            self.mtp.prepare(captures=self._graphs is not None)
+            self.mtp.prepare(self._graphs.sizes if self._graphs else [])
         if self._gpus:
             self._try_largest_step(progress)
         self.rest()
@@ -207,10 +207,14 @@ class Runner:
     def _draw(self, step: Step, logits: torch.Tensor) -> Result:
         tokens, read = draw_step(step, logits, self._model.kernels)
         self._sampled[: len(tokens)].copy_(tokens)
+        if self.mtp:
+            self.mtp.draft(step)
         return lambda: self._checked(read())
 
     def rest(self) -> None:
         """Lets the threads that serve the GPU sleep until the next step."""
+        if self.mtp:
+            self.mtp.wait()
         for hybrid in self._hybrids.values():
             hybrid.rest()
 
@@ -235,6 +239,8 @@ class Runner:
 
     def _begin(self, chunks: list[Chunk], padding: int, replayed: bool) -> Packed:
         packed = self._pack(chunks, padding)
+        if self.mtp and not replayed:
+            self.mtp.wait()
         for inputs in self._inputs.values():
             inputs.upload(packed)
         for hybrid in self._hybrids.values():
@@ -284,7 +290,7 @@ class Runner:
     def _logits(self, step: Step, batch: Batch, hidden: torch.Tensor) -> torch.Tensor:
         """Those of the chunks that sample."""
         if self.mtp:
-            hidden = self.mtp.follow(step, batch, hidden)
+            hidden = self.mtp.follow(step, batch, hidden, self.mtp.model_states(hidden))
         parts = hidden.split([chunk.logits for chunk in step.chunks])
         for chunk, rows in zip(step.chunks, parts, strict=True):
             if chunk.logits > chunk.samples:

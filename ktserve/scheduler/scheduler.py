@@ -58,10 +58,10 @@ class Scheduler:
     def can_overlap(self) -> bool:
         """Whether the next step only decodes, and can be set up before this one's tokens are in."""
         return (
-            not self.speculator  # Drafts follow from the tokens before them.
-            and (not self.waiting or self._is_full)
+            (not self.waiting or self._is_full)
             and self.cache.free_pages >= len(self.running)
             and all(s.awaited or not s.uncomputed for s in self.running)
+            and (not self.speculator or self.speculator.lets_overlap(self.running))
         )
 
     @property
