@@ -128,7 +128,8 @@ class Server:
     def complete(
         self, prompt: list[int], max_tokens: int, seed: int, most_cached: int = 0, **fields: Any
     ) -> Timing:
-        events, times, ending = self.stream(prompt, max_tokens, seed, **fields), [], {}
+        events, times = self.stream(prompt, max_tokens, seed, **fields), []
+        ending: dict[str, Any] = {}
         reads = [_bytes_read(self._family)]
         next(events)
         sent = time.perf_counter()

@@ -86,12 +86,13 @@ def cache_as_halves(monkeypatch, reference):
 def test_batches_chunks_and_prefix_hits(monkeypatch, tmp_path, kind, device):
     model = write(tmp_path, kind)
     cache_as_halves(monkeypatch, model.reference)
-    llm = Watched(monkeypatch, model, device, chunk_size=27, gpu_experts=1).llm
+    engine = Watched(monkeypatch, model, device, chunk_size=27, gpu_experts=1)
     prompts = [models.random_tokens(10 + n, 40 + 7 * n) for n in range(3)]
     options = {"max_tokens": 5, "ignore_eos": True, "logprobs": 0, "temperature": 0}
     for least_cached in (0, 32):
-        for prompt, done in zip(prompts, llm.generate(prompts, **options), strict=True):
-            assert_logprobs_match(model, prompt, done, device)
+        runs = engine.run_together(prompts, **options)
+        for prompt, (done, logits) in zip(prompts, runs, strict=True):
+            assert_logprobs_match(model, prompt, done, logits, device)
             assert done.cached_tokens >= least_cached
             prompt += [*done.tokens, 5, 6]
 

@@ -11,13 +11,14 @@ import torch
 
 from ktserve.errors import StartupError
 from ktserve.kernels.cpu.extension import native
+from ktserve.kernels.references import relative_error
 from ktserve.planning.empty_model import build_empty_model
 from tests import llama_cpp, models
 from tests.devices import HAS_GPU, on_a_gpu
 from tests.minimax_m3 import write_minimax_m3
 from tests.models import FAMILIES, PLAINER_FAMILIES, random_tokens
 from tests.stream_models import STREAM_FAMILIES, write_stream_model
-from tests.ties import logprobs_with_our_ties, router_ties
+from tests.ties import NEAR_TIE, NEAR_TIE_ON_A_GPU, errors_at_best_ties
 from tests.watching import Watched, errors_against_transformers
 
 pytestmark = pytest.mark.xdist_group("families")
@@ -64,25 +65,31 @@ def assert_matches(monkeypatch, model, device="cpu", **flags):
     prompt = random_tokens(0, 23 if HAS_GPU or device != "gpu" else 18)
     engine = Watched(monkeypatch, model, device, **{"gpu_experts": 1} | flags)
     is_real_gpu = HAS_GPU and device == "gpu"
-    errors = errors_against_transformers(
-        model, prompt, *engine.run(prompt, 7 if is_real_gpu else 3)
-    )
-    # Tensor cores round enough to tip a near tie in a router, and so one token's logits.
-    assert sorted(errors)[-2 if is_real_gpu else -1] < TOLERANCE
+    run = engine.run(prompt, 7 if is_real_gpu else 3)
+    find_errors = partial(errors_against_transformers, model, prompt, *run)
+    if is_real_gpu:
+        find_errors = partial(errors_at_best_ties, find_errors, TOLERANCE, NEAR_TIE_ON_A_GPU)
+    assert max(find_errors()) < TOLERANCE
     return engine
 
 
-def assert_logprobs_match(model, prompt, done, device, one_chunk=None):
-    tokens = prompt + done.tokens
-    is_sparse = device == "cpu" and one_chunk and hasattr(model.reference.config, "index_topk")
-    reference = partial(logprobs_with_our_ties, model, one_chunk) if is_sparse else model.logprobs
-    with router_ties(len(tokens)) as tied:
-        expected = reference(tokens)
-    rows = range(len(prompt) - 1, len(tokens) - 1)
-    errors = (torch.tensor([e.chosen for e in done.logprobs]) - expected[rows, done.tokens]).abs()
-    # Tipping a near tie changes that token's logits far more. Tensor cores tip wider ones too.
-    assert errors.median() < TOLERANCE
-    assert device != "cpu" or errors[~tied[rows]].max() < TOLERANCE
+def assert_logprobs_match(model, prompt, done, logits, device):
+    """Every token's logits are bounded. So is its log probability, where floats keep all bits."""
+    tokens, chosen = prompt + done.tokens, torch.tensor([each.chosen for each in done.logprobs])
+    rows = range(len(done.tokens))
+    torch.testing.assert_close(
+        chosen, logits.log_softmax(dim=1)[rows, done.tokens], atol=1e-4, rtol=0
+    )
+
+    @torch.no_grad()
+    def find_errors():
+        expected = model.reference(torch.tensor([tokens[:-1]])).logits[0, len(prompt) - 1 :]
+        of_logits = torch.tensor(list(map(relative_error, logits, expected)))
+        apart = (chosen - expected.log_softmax(dim=1)[rows, done.tokens]).abs()
+        return of_logits.maximum(apart if device == "cpu" else apart.median())
+
+    near = NEAR_TIE if device == "cpu" else NEAR_TIE_ON_A_GPU
+    assert errors_at_best_ties(find_errors, TOLERANCE, near).max() < TOLERANCE
 
 
 @pytest.mark.parametrize("level", native.usable_levels())
@@ -168,13 +175,15 @@ def test_ollamas_spellings(monkeypatch, converted, family, architecture, change_
 @pytest.mark.parametrize("family", [*FAMILIES, "llama", "qwen3.5-dense"])
 def test_batches_chunks_and_prefix_hits(monkeypatch, written, family, device):
     model = written(family)
-    crowded = Watched(monkeypatch, model, device, chunk_size=27, gpu_experts=1).llm
-    alone = Watched(monkeypatch, model, device, chunk_size=128, prefix_caching=False).llm
+    crowded = Watched(monkeypatch, model, device, chunk_size=27, gpu_experts=1)
+    if device == "cpu":
+        alone = Watched(monkeypatch, model, device, chunk_size=128, prefix_caching=False).llm
     prompts = [random_tokens(10 + n, 45 + 7 * n) for n in range(3)]
     options = {"max_tokens": 14, "ignore_eos": True, "logprobs": 0, "temperature": 0}
     for least_cached in (0, 48):
-        for prompt, done in zip(prompts, crowded.generate(prompts, **options), strict=True):
-            assert_logprobs_match(model, prompt, done, device, alone)
+        runs = crowded.run_together(prompts, **options)
+        for prompt, (done, logits) in zip(prompts, runs, strict=True):
+            assert_logprobs_match(model, prompt, done, logits, device)
             assert done.cached_tokens >= least_cached
             if device == "cpu":
                 assert done.logprobs == alone.generate([prompt], **options)[0].logprobs

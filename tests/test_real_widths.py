@@ -8,8 +8,11 @@ from ktserve.kernels.references import relative_error
 from tests.devices import needs_gpu
 from tests.models import TinyModel, random_tokens
 from tests.real_data import DATA, needs_real_data
+from tests.ties import error_at_best_routing
 from tests.watching import Watched
 
+# The CPU rounds inputs to bytes.
+TOLERANCE = 0.05
 FEWER = {"vocab_size": 2048, "first_k_dense_replace": 1} | dict.fromkeys(
     ["num_experts", "n_routed_experts"], 32
 )
@@ -74,8 +77,14 @@ def test_gpu_against_cpu(monkeypatch, tmp_path, caplog, name, quantisation, chan
         done, logits = Watched(patch, model, "gpu", gpu_experts=2, **flags).run(prompt, 9)
     assert "eagerly" not in caplog.text
     cpu = Watched(monkeypatch, model, "cpu", **flags)
-    expected = [cpu.run(prompt + done.tokens[:count], 1)[1][0] for count in range(9)]
-    errors = sorted(map(relative_error, logits, expected))
+    cpu.llm._engine._runner._graphs = None  # A replayed step's routers cannot be nudged.
+
+    def error_of(count):
+        def find_error():
+            return relative_error(logits[count], cpu.run(prompt + done.tokens[:count], 1)[1][0])
+
+        return error_at_best_routing(cpu, find_error, TOLERANCE)
+
+    errors = list(map(error_of, range(9)))
     print(name, *(f"{error:.3f}" for error in errors))
-    # The CPU rounds inputs to bytes. That can tip a near tie in a router, and so a token's logits.
-    assert errors[4] < 0.05
+    assert max(errors) < TOLERANCE

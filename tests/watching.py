@@ -44,7 +44,19 @@ class Watched:
     def run(self, prompt, count, seed=0):
         """The completion, and the logits that each of its tokens was drawn from."""
         [done] = self.llm.generate([prompt], max_tokens=count, ignore_eos=True, seed=seed)
-        return done, torch.stack([self.logits[seed, len(prompt) + n] for n in range(count)])
+        return done, self._drawn_from(prompt, done, seed)
+
+    def run_together(self, prompts, **options):
+        """As `run`, for each prompt of one batch."""
+        llm, seeded = self.llm, list(enumerate(prompts))
+        started = [llm._start_texts([each], 1, options | {"seed": n})[0] for n, each in seeded]
+        return [
+            (done, self._drawn_from(prompt, done, seed))
+            for (seed, prompt), done in zip(seeded, llm._finish(started), strict=True)
+        ]
+
+    def _drawn_from(self, prompt, done, seed):
+        return torch.stack([self.logits[seed, len(prompt) + n] for n in range(len(done.tokens))])
 
 
 def errors_against_transformers(model, prompt, done, logits):
