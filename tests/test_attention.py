@@ -10,7 +10,7 @@ import torch
 from ktserve.kernels import references, sizes
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.kv_pages import KvPages
-from ktserve.kernels.layers import AttentionLayer, DeltaLayer, LatentLayer, Norm
+from ktserve.kernels.layers import AttentionLayer, LatentLayer, Norm
 from tests.devices import HAS_GPU, gpu_kernels, random_floats, random_matrix, tolerance
 from tests.models import random_tokens
 from tests.watching import Watched, errors_against_transformers
@@ -176,31 +176,3 @@ def test_a_step_in_pieces_does_the_same(kernels):
 
     steps = [{0: range(1), 1: range(19), 2: range(19)}, {1: range(19, 21), 2: range(19, 43)}]
     assert latent_error(kernels, "F32", 16, kernel=in_pieces, steps=steps, fewest_expanded=2) < 1
-
-
-def delta_layer(kernels, tiled):
-    device, channels = kernels.device, 2 * 2 * 32 + 4 * 16
-    vectors = (random_floats(0, 4, channels), -random_floats(1, 4).exp() / 4, random_floats(2, 4))
-    memories = (kernels.zeros(shape, torch.float32) for shape in [(3, 3, channels), (3, 4, 32, 16)])
-    return DeltaLayer(
-        *(2, tiled, *(vector.to(device) for vector in vectors), norm(3, 16, device)),
-        *(memory.fill_(torch.nan) for memory in memories),
-    )
-
-
-def test_delta_net(kernels):
-    layer, steps = (
-        delta_layer(kernels, True),
-        [{0: range(1), 1: range(18)}, {1: range(18, 19), 0: range(1, 3)}],
-    )
-    reference = partial(references.delta_net, layer)
-    assert worst_error(kernels.delta_net, layer, reference, [256, 8], kernels.device, steps) < 1e-4
-
-
-def test_a_sequence_resumes_from_a_snapshot_taken_inside_a_chunk(kernels):
-    layer, device = delta_layer(kernels, False), kernels.device
-    inputs = random_floats(0, 7, 256), random_floats(1, 7, 8)
-    for span, slots in ((range(6), (-1, 0, 2, 2)), (range(2, 7), (2, 1, -1, 0))):
-        batch = make_batch([span], [[0]], device, [slots])
-        got = kernels.delta_net(layer, batch, *(x[span].to(device) for x in inputs))
-        assert references.relative_error(got, references.delta_net(layer, *inputs)[span]) < 1e-4

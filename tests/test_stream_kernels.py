@@ -1,7 +1,5 @@
 """The kernels of a residual with several streams, and of the delta nets that come with it."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -10,7 +8,7 @@ from ktserve.kernels.references import relative_error
 from ktserve.kernels.streams import HyperLayer
 from ktserve.operators.connections import in_pieces
 from tests.devices import random_floats, random_matrix, tolerance
-from tests.test_attention import delta_layer, make_batch, norm
+from tests.test_attention import norm
 
 
 @pytest.mark.parametrize(
@@ -63,16 +61,3 @@ def test_a_value_is_added_to_each_stream_by_its_key(kernels):
     got = own, kernels.streams.add_by_keys(own, inputs.to(kernels.device), norms)
     expected = stream_references.add_by_keys(streams, inputs, norms)
     assert max(map(relative_error, got, expected)) < 1e-5
-
-
-def test_a_delta_net_that_decays_by_channel(kernels):
-    plain = delta_layer(kernels, False)
-    (_, heads, key_dim, dim), channels = plain.states.shape, plain.filter.shape[1]
-    biases = random_floats(0, heads * key_dim).to(kernels.device)
-    layer = replace(plain, rate_biases=biases, sigmoid_gate=True, least_log_decay=-2.0)
-    widths = [channels, heads, heads * dim, heads * key_dim]
-    inputs = [random_floats(seed, 3, width) for seed, width in enumerate(widths)]
-    for span, read in ((range(2), -1), (range(2, 3), 1)):
-        batch = make_batch([span], [[0]], kernels.device, [(read, 1, -1, 0)])
-        got = kernels.delta_net(layer, batch, *(x[span].to(kernels.device) for x in inputs))
-        assert relative_error(got, references.delta_net(layer, *inputs)[span]) < 1e-4

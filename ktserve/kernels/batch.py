@@ -1,9 +1,8 @@
 """The tokens of one step, packed sequence after sequence."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
@@ -27,8 +26,9 @@ class Batch:
     A token is rotated by its row of the table of angles. Images can make that differ from its
     position, but a sequence's rows are always consecutive, back to the start of each token's page.
 
-    A draft is a sequence of one token that shares the pages of an earlier row, and follows it in
-    the text. Its state starts from the slot that that row ends in, and ends in one of its own.
+    A sequence of one token may continue an earlier one, whose pages it shares, by starting from the
+    slot that that one ends in. Such a *chain* never forks, and no other row reads what it writes.
+    A draft ends in a slot of its own; the rows of a short prompt all end in the same.
     """
 
     spans: list[range]  # Each sequence's positions. Replays change all but their lengths.
@@ -116,23 +116,3 @@ class Batch:
                 if isinstance(value, torch.Tensor):
                     setattr(copy, name, value.to(device))
         return self._copies[device]
-
-
-def in_turn(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Lets a recurrent kernel that takes its sequences in any order verify drafts, row by row.
-
-    It is called as kernel(layer, batch, *inputs), and each input has a row for each token.
-    """
-
-    def call(layer: Any, batch: Batch, *inputs: torch.Tensor) -> torch.Tensor:
-        if not batch.has_drafts:
-            return kernel(layer, batch, *inputs)
-        outputs = []
-        for row in range(batch.tokens):
-            own = slice(row, row + 1)
-            views = {n: getattr(batch, n)[own] for n in ("token_ids", "positions", "states")}
-            alone = replace(batch, spans=batch.spans[own], **views)
-            outputs.append(kernel(layer, alone, *(x[own] for x in inputs)))
-        return torch.cat(outputs)
-
-    return call

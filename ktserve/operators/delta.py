@@ -10,6 +10,9 @@ from ktserve.operators.base import Mixer, is_power_of_two
 from ktserve.operators.dense import MergedLinear
 from ktserve.operators.runtime import Runtime
 
+# For a token and head of a prompt on a GPU: two rows of a chunk in halves, and its decays.
+_SOLVED_BYTES = 2 * 2 * 64 + 16
+
 
 class DeltaRule(Mixer):
     """What both kinds have: a history for the convolution, and a matrix for each head."""
@@ -19,9 +22,22 @@ class DeltaRule(Mixer):
 
     def size_state(self, heads: int, key_dim: int, value_dim: int) -> None:
         self.require(self.config.hidden_act == "silu", "the silu activation")
-        self.require(is_power_of_two(key_dim, value_dim), "head widths that are powers of two")
+        fits = is_power_of_two(key_dim, value_dim) and min(key_dim, value_dim) >= 16
+        self.require(fits, "head widths that are powers of two, from 16 up")
         self._shapes = [(self.conv_kernel_size - 1, self.conv_dim), (heads, key_dim, value_dim)]
         self.state_bytes = torch.float32.itemsize * sum(map(math.prod, self._shapes))
+
+    def rule_bytes(self, tokens: int, decayed_width: int) -> int:
+        """For q, k, v and z, their convolution, and the output with its copy for a product.
+
+        On a GPU the convolution is in halves, and what solves its chunks goes before the output.
+        """
+        heads, _, dim = self._shapes[1]
+        inputs, output = 4 * (self.conv_dim + heads * dim), 6 * heads * dim
+        if self.generate_device == "cpu":
+            return tokens * (inputs + 4 * self.conv_dim + output)
+        solved = heads * _SOLVED_BYTES + 2 * decayed_width
+        return tokens * (inputs + 2 * self.conv_dim + max(solved, output))
 
     def new_states(self, runtime: Runtime) -> list[torch.Tensor]:
         slots = runtime.state_slots
@@ -44,7 +60,7 @@ class GatedDeltaNet(DeltaRule):
         self.size_state(self.num_v_heads, self.head_k_dim, self.head_v_dim)
 
     def workspace_bytes(self, tokens: int) -> int:
-        return tokens * (8 * self.conv_dim + 10 * self.value_dim)
+        return self.rule_bytes(tokens, decayed_width=0) + 8 * tokens * self.num_v_heads
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
@@ -85,7 +101,7 @@ class ChannelDeltaNet(DeltaRule):
         self.size_state(self.num_heads, self.head_dim, self.head_dim)
 
     def workspace_bytes(self, tokens: int) -> int:
-        return tokens * (8 * self.conv_dim + 14 * self.qkv_dim)
+        return self.rule_bytes(tokens, decayed_width=3 * self.qkv_dim) + 4 * tokens * self.qkv_dim
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)

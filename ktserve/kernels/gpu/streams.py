@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ktserve.kernels.gpu.gemm.linear import linear_by_heads
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 from ktserve.kernels.gpu.rowwise import sigmoid, silu
 from ktserve.kernels.layers import Norm
 from ktserve.kernels.streams import HyperLayer, Pending
@@ -46,6 +47,7 @@ def _sinkhorn(logits: tl.tensor, epsilon: tl.tensor, ROUNDS: tl.constexpr) -> tl
     return matrix
 
 
+@StartsEarly
 @triton.jit
 def _read(
     streams: tl.tensor,
@@ -67,6 +69,7 @@ def _read(
 ) -> None:
     token, stream, column = tl.program_id(0).to(tl.int64), tl.arange(0, COUNT), tl.arange(0, BLOCK)
     at = (token * COUNT + stream[:, None]) * WIDTH + column[None, :]
+    await_inputs()
     values = tl.load(streams + at, column[None, :] < WIDTH, other=0.0)
     factor = tl.rsqrt(tl.sum(values * values) / (COUNT * WIDTH) + input_epsilon)
     source = products + token * (PIECES * ROWS), factor, scales, biases
@@ -83,6 +86,7 @@ def _read(
         tl.store(shares + COUNT + square, matrix)
 
 
+@StartsEarly
 @triton.jit
 def _mix(
     streams: tl.tensor,
@@ -97,6 +101,7 @@ def _mix(
     inside = column < WIDTH
     shares += token * ((1 + COUNT) * COUNT) + stream
     streams += token * (COUNT * WIDTH) + column
+    await_inputs()
     total = tl.load(shares) * tl.load(branch + token * WIDTH + column, inside, other=0.0)
     for source in tl.static_range(COUNT):
         values = tl.load(streams + source * WIDTH, inside, other=0.0)
@@ -106,6 +111,7 @@ def _mix(
     tl.store(streams + stream * WIDTH, total, inside)
 
 
+@StartsEarly
 @triton.jit
 def _add_and_norm(
     streams: tl.tensor,
@@ -121,6 +127,7 @@ def _add_and_norm(
 ) -> None:
     token, stream, column = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     at, inside = (token * COUNT + stream) * WIDTH + column, column < WIDTH
+    await_inputs()
     x = tl.load(streams + at, inside, other=0.0)
     if branch is not None:
         share = 2 * sigmoid(tl.load(gates + token * gate_stride + stream) / COUNT)
@@ -129,6 +136,7 @@ def _add_and_norm(
     tl.store(out + at, _rms_norm(x, weight + stream * WIDTH, epsilon, WIDTH), inside)
 
 
+@StartsEarly
 @triton.jit
 def _add_by_keys(
     streams: tl.tensor,
@@ -149,6 +157,7 @@ def _add_by_keys(
     )
     at, inside = token * (COUNT * WIDTH) + first + column, column < WIDTH
     inputs += token * ((COUNT + 1) * WIDTH) + column
+    await_inputs()
     x = tl.load(streams + at, inside, other=0.0)
     key = _rms_norm(tl.load(inputs + first, inside, other=0.0), key_weight + first, epsilon, WIDTH)
     score = tl.sum(key * _rms_norm(x, query_weight + first, epsilon, WIDTH)) * WIDTH**-0.5
@@ -159,6 +168,7 @@ def _add_by_keys(
     tl.store(out + at, _rms_norm(added, out_weight + first, epsilon, WIDTH), inside)
 
 
+@StartsEarly
 @triton.jit
 def _scaled_silu(
     x: tl.tensor,
@@ -169,10 +179,12 @@ def _scaled_silu(
     BLOCK: tl.constexpr,
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs()
     values = tl.load(x + token * STRIDE + column, column < WIDTH, other=0.0)
     tl.store(out + token * WIDTH + column, silu(values * scale), column < WIDTH)
 
 
+@StartsEarly
 @triton.jit
 def _mean(
     streams: tl.tensor,
@@ -184,6 +196,7 @@ def _mean(
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
+    await_inputs()
     for stream in tl.static_range(COUNT):
         at = (token * COUNT + stream) * WIDTH + column
         values = tl.load(streams + at, column < WIDTH, other=0.0)

@@ -13,19 +13,21 @@ from ktserve.kernels.batch import Batch
 from ktserve.kernels.compressed import CompressedLayer
 from ktserve.kernels.gpu.attention.compressor import first_pages, rotated
 from ktserve.kernels.gpu.attention.kv_pages import load_vectors, store_vector
+from ktserve.kernels.gpu.attention.mla import latent_tiles
 from ktserve.kernels.gpu.attention.softmax import (
     LOG2_E,
     add_to_softmax,
-    join_splits,
+    join,
     nothing_seen,
     split_length,
 )
 from ktserve.kernels.gpu.gemm.linear import linear_by_heads
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 
 _SPLITS = 16
-_KEYS = 32
 
 
+@StartsEarly
 @triton.jit
 def _store_keys(
     keys: tl.tensor,
@@ -41,10 +43,32 @@ def _store_keys(
     BITS: tl.constexpr,
 ) -> None:
     token, dim = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)[None, :]
+    await_inputs()
     x = tl.load(keys + token * STRIDE + dim)
     x *= tl.rsqrt(tl.sum(x * x) / DIM + epsilon) * tl.load(weight + dim)
     x = rotated(x, angles + tl.load(positions + token) * ROTATED, ROTATED, 1)
     store_vector(cache, tl.load(slots + token).to(tl.int64), x, 0, DIM, BITS)
+
+
+@triton.jit
+def _indices(
+    pages: tl.tensor,
+    listed: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    SPAN: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Where KEYS vectors are cached, as a column. The range may be empty."""
+    # What lies past the end may be another request's, and need not be finite.
+    number = tl.minimum(first + tl.arange(0, KEYS)[:, None], end - 1)
+    exists = number >= 0
+    if listed is not None:
+        number = tl.load(listed + number, exists, other=0)
+    last = number * SPAN + SPAN - 1
+    return (
+        tl.load(pages + (last >> 4), exists, other=0) * ((15 + SPAN) // SPAN) + (last & 15) // SPAN
+    )
 
 
 @triton.jit
@@ -62,20 +86,17 @@ def _attend_to_range(
 ) -> tl.tuple:
     """Adds vectors [start, end) of SPAN tokens each, or those that `listed` has at those places."""
     dim = tl.arange(0, queries.shape[1])[None, :]
+    upcoming = _indices(pages, listed, start, end, SPAN, KEYS)
     for first in range(start, end, KEYS):
-        place = first + tl.arange(0, KEYS)
-        # What lies past the end may be another request's, and need not be finite.
-        number = tl.minimum(place, end - 1)
-        if listed is not None:
-            number = tl.load(listed + number)
-        last = number * SPAN + SPAN - 1
-        index = tl.load(pages + last // 16).to(tl.int64) * ((15 + SPAN) // SPAN) + last % 16 // SPAN
-        vectors = load_vectors(cache, index[:, None], dim, queries.shape[1], BITS)
+        place, index = first + tl.arange(0, KEYS), upcoming.to(tl.int64)
+        upcoming = _indices(pages, listed, first + KEYS, end, SPAN, KEYS)
+        vectors = load_vectors(cache, index, dim, queries.shape[1], BITS)
         scores = tl.where(place[None, :] < end, tl.dot(queries, tl.trans(vectors)), -float("inf"))
         state = add_to_softmax(state, scores, vectors)
     return state
 
 
+@StartsEarly
 @triton.jit(do_not_specialize=["first_token"])
 def _attend_to_window_and_entries(
     queries: tl.tensor,
@@ -107,10 +128,11 @@ def _attend_to_window_and_entries(
 ) -> None:
     """Splits share out one list: the window, then the entries. `lasts` gets its last place.
 
-    With several splits, the sink is left to `join_splits`.
+    With several splits, the sink is left to `join`.
     """
     token, split = first_token + tl.program_id(0).to(tl.int64), tl.program_id(2)
     length = tl.load(positions + token) + 1
+    await_inputs()
     near = tl.minimum(length, WINDOW)
     count = near
     if chosen is not None:
@@ -174,13 +196,12 @@ def _attend(
 ) -> None:
     """Replaces the queries of `tokens` by their mixes. With several splits those start at 0."""
     heads, dim, bits, compressor = layer.heads, layer.keys.width, layer.keys.bits, layer.compressor
-    # Sized for the 100 KB of shared memory that consumer GPUs have.
-    rows = 32 if bits == 16 and splits == 1 and heads > 16 else 16
+    tiles = latent_tiles(heads, splits > 1, bits)
     # A program has read its queries before it writes, so one split needs no memory of its own.
     parts = queries.new_empty(len(tokens), heads, splits, dim) if splits > 1 else queries
     log_totals = queries.new_empty(len(tokens), heads, splits)
     lasts = batch.positions.new_empty(len(tokens))
-    _attend_to_window_and_entries[len(tokens), triton.cdiv(heads, rows), splits](
+    _attend_to_window_and_entries[len(tokens), triton.cdiv(heads, tiles["ROWS"]), splits](
         queries=queries,
         keys=layer.keys.data,
         entries=compressor.entries.data if compressor else None,
@@ -204,24 +225,11 @@ def _attend(
         SPAN=compressor.span if compressor else 1,
         TOP_K=0 if chosen is None else chosen.shape[-1],
         BITS=bits,
-        ROWS=rows,
         SPLITS=splits,
-        KEYS=_KEYS,
-        num_warps=8,
-        num_stages=2 if bits == 16 else 1,
+        **tiles,
     )
     if splits > 1:
-        join_splits[heads, len(tokens)](
-            *(parts, log_totals, lasts, queries, None, layer.sinks),
-            KV_HEADS=1,
-            GROUP=heads,
-            DIM=dim,
-            GATED=0,
-            DIM_BLOCK=dim,
-            WINDOW=0,
-            SPLITS=splits,
-            KEYS=_KEYS,
-        )
+        join(parts, log_totals, lasts, tiles["KEYS"], queries, sinks=layer.sinks)
 
 
 def compressed_attention(

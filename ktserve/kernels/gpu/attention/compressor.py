@@ -7,6 +7,7 @@ import triton.language as tl
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.compressed import Compressor
 from ktserve.kernels.gpu.attention.kv_pages import store_vector
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 
 _STORED_COLUMNS = 512
 _POOLED_TOKENS = 16
@@ -27,6 +28,7 @@ def rotated(
     return tl.reshape(turned, (ROWS, 2 * PAIRS))
 
 
+@StartsEarly
 @triton.jit
 def _rotate_pairs(
     x: tl.tensor,
@@ -41,11 +43,13 @@ def _rotate_pairs(
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     at = (token * HEADS + head) * DIM + tl.arange(0, DIM)[None, :]
+    await_inputs()
     heads = tl.load(x + at, head < HEADS, other=0.0)
     angles += tl.load(positions + token) * ROTATED
     tl.store(out + at, rotated(heads, angles, ROTATED, 1), head < HEADS)
 
 
+@StartsEarly
 @triton.jit
 def _store_inputs(
     x: tl.tensor,
@@ -57,9 +61,11 @@ def _store_inputs(
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = cache + tl.load(slots + token).to(tl.int64) * WIDTH
+    await_inputs()
     tl.store(row + column, tl.load(x + token * STRIDE + column, column < WIDTH), column < WIDTH)
 
 
+@StartsEarly
 @triton.jit
 def _pool_entries(
     inputs: tl.tensor,
@@ -82,6 +88,7 @@ def _pool_entries(
     """TOKENS divides the SERIES * SPAN tokens of an entry."""
     token = tl.program_id(0)
     length = tl.load(positions + token) + 1
+    await_inputs()
     if length % SPAN == 0:
         pages += tl.load(first_input_pages + token)
         dim = tl.arange(0, DIM)[None, :]

@@ -1,203 +1,183 @@
-"""A gated delta net. devices/interface.py gives its formula, and kernels/batch.py its slots."""
+"""A gated delta net. Single tokens take one launch, and prompts go to delta_prefill.py."""
 
-import math
+from weakref import WeakKeyDictionary
 
 import torch
 import triton
 import triton.language as tl
 
 from ktserve.kernels.batch import Batch
-from ktserve.kernels.gpu.rowwise import sigmoid, silu
-from ktserve.kernels.layers import Convolution, DeltaLayer
+from ktserve.kernels.gpu.attention import delta_prefill
+from ktserve.kernels.gpu.attention.convolution import load_taps, slide, store_taps, unit
+from ktserve.kernels.gpu.attention.delta_heads import (
+    DeltaInputs,
+    head_sizes,
+    key_head_of,
+    log_decay,
+    normalise_and_gate,
+)
+from ktserve.kernels.gpu.attention.state_slots import (
+    CHAIN_ROWS,
+    follow,
+    is_slot,
+    launches_of_rows,
+    read_links,
+    starts_chain,
+)
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
+from ktserve.kernels.gpu.rowwise import sigmoid
+from ktserve.kernels.layers import DeltaLayer
+
+_TUNE = {"num_warps": 8, "maxnreg": 128}
+# For each row and key head, how many value heads have read its history. Zero between launches.
+_readers: WeakKeyDictionary[DeltaLayer, torch.Tensor] = WeakKeyDictionary()
 
 
 @triton.jit
-def _read_sequence(token_starts: tl.tensor, states: tl.tensor, sequence: tl.tensor) -> tl.tuple:
-    first, row = tl.load(token_starts + sequence), states + 4 * sequence
-    count = tl.load(token_starts + sequence + 1) - first
-    read, write = tl.load(row).to(tl.int64), tl.load(row + 1).to(tl.int64)
-    return first.to(tl.int64), count, read, write, tl.load(row + 2).to(tl.int64), tl.load(row + 3)
+def _is_last_reader(count: tl.tensor, READERS: tl.constexpr) -> tl.tensor:
+    """Value heads share the history of their keys. The last to have read it may overwrite it."""
+    last = tl.full((), True, tl.int1)
+    if READERS > 1:
+        tl.debug_barrier()
+        last = tl.atomic_add(count, 1, sem="acq_rel") == READERS - 1
+        tl.store(count, 0, last)
+    return last
 
 
 @triton.jit
-def _inputs(
-    source: tl.tuple, t: tl.tensor, STRIDE: tl.constexpr, CHANNELS: tl.constexpr
-) -> tl.tensor:
-    """Rows `t` of a sequence's inputs. Negative rows are its history."""
-    tokens, count, history_end, oldest = source
-    now = tl.load(tokens + t.to(tl.int64) * STRIDE, (t >= 0) & (t < count), other=0.0)
-    return now + tl.load(history_end + t * CHANNELS, (t < 0) & (t >= oldest), other=0.0)
+def _load_row(pointers: tl.tuple, strides: tl.tuple, row: tl.tensor) -> tl.tuple:
+    values: tl.tuple = ()
+    for n in tl.static_range(len(pointers)):
+        values += (tl.load(pointers[n] + row * strides[n]),)
+    return values
 
 
-@triton.jit
-def _convolve(
-    qkvz: tl.tensor,
-    weights: tl.tensor,
-    histories: tl.tensor,
-    token_starts: tl.tensor,
-    states: tl.tensor,
-    mixed: tl.tensor,
-    STRIDE: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    TAPS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    PAST: tl.constexpr = TAPS - 1
-    first, count, read, write, snapshot, after = _read_sequence(
-        token_starts, states, tl.program_id(1)
-    )
-    channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    histories += channel
-    source = (
-        qkvz + first * STRIDE + channel,
-        count,
-        histories + (read + 1) * PAST * CHANNELS,
-        tl.where(read >= 0, -PAST, 0),
-    )
-    row = tl.arange(0, TOKENS)[:, None]
-    for start in range(0, count, TOKENS):
-        total = tl.zeros((TOKENS, BLOCK), tl.float32)
-        for tap in tl.static_range(TAPS):
-            inputs = _inputs(source, start + row + tap - PAST, STRIDE, CHANNELS)
-            total += inputs * tl.load(weights + tap * CHANNELS + channel)
-        tl.store(
-            mixed + (first + start + row) * CHANNELS + channel, silu(total), start + row < count
-        )
-    early = _inputs(source, after - PAST + row, STRIDE, CHANNELS)
-    last = _inputs(source, count - PAST + row, STRIDE, CHANNELS)
-    # The history that was read may be the one that is written.
-    tl.debug_barrier()
-    tl.store(
-        histories + (snapshot * PAST + row) * CHANNELS,
-        early,
-        row < tl.where(snapshot >= 0, PAST, 0),
-    )
-    tl.store(histories + (write * PAST + row) * CHANNELS, last, row < PAST)
-
-
-@triton.jit
-def _read_token(
-    pointers: tl.tuple,
-    t: tl.tensor,
-    CHANNELS: tl.constexpr,
-    HEADS: tl.constexpr,
-    LEAST: tl.constexpr,
-) -> tl.tuple:
-    queries, keys, values, ba, by_channel = pointers
-    if LEAST != 0:
-        b, a = tl.load(ba + t * HEADS), tl.load(by_channel + t * (HEADS * by_channel.shape[0]))
-    else:
-        b, a = tl.load(ba + 2 * t * HEADS), tl.load(ba + (2 * t + 1) * HEADS)
-    at = t * CHANNELS
-    return tl.load(queries + at), tl.load(keys + at), tl.load(values + at), b, a
-
-
-@triton.jit
-def _recur(
-    mixed: tl.tensor,
-    ba: tl.tensor,
+@StartsEarly
+@triton.jit(do_not_specialize=["rows"])
+def _delta_chains(
+    qkv: tl.tensor,
+    z: tl.tensor,
+    b: tl.tensor,
+    a: tl.tensor,
+    qkv_stride: tl.tensor,
+    z_stride: tl.tensor,
+    b_stride: tl.tensor,
+    a_stride: tl.tensor,
+    filter: tl.tensor,
     rates: tl.tensor,
     rate_biases: tl.tensor,
+    norm_weight: tl.tensor,
+    epsilon: tl.tensor,
+    histories: tl.tensor,
     memory: tl.tensor,
-    token_starts: tl.tensor,
+    readers: tl.tensor,
     states: tl.tensor,
     out: tl.tensor,
+    rows: tl.tensor,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     DIM: tl.constexpr,
     TILED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    by_channel: tl.tensor,
     LEAST: tl.constexpr,
-) -> None:
-    """One warp keeps BLOCK columns of a head's state in registers, through all the tokens."""
-    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * DIM
-    SLOT: tl.constexpr = HEADS * KEY_DIM * DIM
-    head = tl.program_id(1)
-    first, count, read, write, snapshot, after = _read_sequence(
-        token_starts, states, tl.program_id(2)
-    )
-    row = tl.arange(0, KEY_DIM)[:, None]
-    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    queries = mixed + (head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)) * KEY_DIM + row
-    values = mixed + 2 * KEY_HEADS * KEY_DIM + head * DIM + column
-    channel = head * KEY_DIM + row if LEAST != 0 else head
-    a_values = by_channel + channel if LEAST != 0 else ba
-    pointers = queries, queries + KEY_HEADS * KEY_DIM, values, ba + head, a_values
-    rate, bias = tl.load(rates + head), tl.load(rate_biases + channel)
-    memory += (head * KEY_DIM + row) * DIM + column
-    state = tl.load(memory + read * SLOT, row < tl.where(read >= 0, KEY_DIM, 0), other=0.0)
-    upcoming = _read_token(pointers, first, CHANNELS, HEADS, LEAST)
-    for t in range(count):
-        query, key, value, b, a = upcoming
-        # Loaded a token ahead, as nothing else hides the wait.
-        upcoming = _read_token(
-            pointers, first + tl.minimum(t + 1, count - 1), CHANNELS, HEADS, LEAST
-        )
-        query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * KEY_DIM)
-        key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-        a += bias
-        if LEAST != 0:
-            state *= tl.exp(LEAST * sigmoid(-rate * a))
-        else:
-            state *= tl.exp(rate * (tl.maximum(a, 0) + tl.log(1 + tl.exp(-tl.abs(a)))))
-        state += key * ((value - tl.sum(state * key, axis=0, keep_dims=True)) * sigmoid(b))
-        result = tl.sum(state * query, axis=0, keep_dims=True)
-        tl.store(out + ((first + t) * HEADS + head) * DIM + column, result)
-        if (snapshot >= 0) & (t + 1 == after):
-            tl.store(memory + snapshot * SLOT, state)
-    tl.store(memory + write * SLOT, state)
-
-
-@triton.jit
-def _normalise_and_gate(
-    out: tl.tensor,
-    gates: tl.tensor,
-    weight: tl.tensor,
-    epsilon: tl.tensor,
-    STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
+    TAPS: tl.constexpr,
     SIGMOID: tl.constexpr,
 ) -> None:
-    token, dim = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
-    at = tl.program_id(1) * DIM + dim
-    x = tl.load(out + token * (HEADS * DIM) + at)
-    x *= tl.rsqrt(tl.sum(x * x) / DIM + epsilon) * tl.load(weight + dim)
-    gate = tl.load(gates + token * STRIDE + at)
-    tl.store(out + token * (HEADS * DIM) + at, x * (sigmoid(gate) if SIGMOID else silu(gate)))
+    """A program keeps one head's state in registers along a chain. Those of later rows just end.
+
+    It reads the batch and the state before it awaits its inputs, as both are older than the step.
+    """
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * DIM
+    PAST: tl.constexpr = (TAPS - 1) * CHANNELS
+    SLOT: tl.constexpr = HEADS * KEY_DIM * DIM
+    head, row = tl.program_id(0), tl.program_id(1)
+    links, read = read_links(states, rows), tl.load(states + 4 * row).to(tl.int64)
+    if starts_chain(links, row, read):
+        key_head = key_head_of(head, KEY_HEADS, HEADS, TILED)
+        key_at, at = tl.arange(0, KEY_DIM)[:, None], tl.arange(0, DIM)[None, :]
+        # The channels of the query and the key, side by side, and those of the value.
+        qk_at = (tl.arange(0, 2)[None, :] * KEY_HEADS + key_head) * KEY_DIM + key_at
+        v_at = 2 * KEY_HEADS * KEY_DIM + head * DIM + at
+        a_at = head * KEY_DIM + key_at if LEAST != 0 else head
+        own = memory + (head * KEY_DIM + key_at) * DIM + at
+        qk_past = load_taps(
+            histories + read * PAST + qk_at, is_slot(read, qk_at), TAPS - 1, CHANNELS
+        )
+        v_past = load_taps(histories + read * PAST + v_at, is_slot(read, v_at), TAPS - 1, CHANNELS)
+        state = tl.load(own + read * SLOT, is_slot(read, own), other=0.0)
+        qk_filter = load_taps(filter + qk_at, None, TAPS, CHANNELS)
+        v_filter = load_taps(filter + v_at, None, TAPS, CHANNELS)
+        rate, bias = tl.load(rates + head), tl.load(rate_biases + a_at)
+        norm = tl.load(norm_weight + at), epsilon
+        writes_keys = _is_last_reader(readers + row * KEY_HEADS + key_head, HEADS // KEY_HEADS)
+        pointers = qkv + qk_at, qkv + v_at, z + head * DIM + at, b + head, a + a_at
+        strides = qkv_stride, qkv_stride, z_stride, b_stride, a_stride
+        await_inputs()
+        upcoming = _load_row(pointers, strides, row)
+        while row < CHAIN_ROWS:
+            qk_in, v_in, z_in, b_in, a_in = upcoming
+            following, write, snapshot = follow(links, states, row)
+            # Loaded a row ahead, as nothing else hides the wait.
+            upcoming = _load_row(pointers, strides, following % CHAIN_ROWS)
+            qk, qk_past = slide(qk_filter, qk_past, qk_in)
+            value, v_past = slide(v_filter, v_past, v_in)
+            query, key = tl.split(unit(qk, 0))
+            state *= tl.exp(log_decay(a_in + bias, rate, LEAST))
+            recalled = tl.sum(state * key[:, None], axis=0, keep_dims=True)
+            state += key[:, None] * ((value - recalled) * sigmoid(b_in))
+            for n in tl.static_range(2):
+                slot = write if n == 0 else snapshot
+                if slot >= 0:
+                    tl.store(own + slot * SLOT, state)
+                    store_taps(histories + slot * PAST + v_at, v_past, None, CHANNELS)
+                    if writes_keys:
+                        store_taps(histories + slot * PAST + qk_at, qk_past, None, CHANNELS)
+            result = tl.sum(state * query[:, None], axis=0, keep_dims=True)
+            gated = normalise_and_gate(result, z_in, norm, KEY_DIM, SIGMOID)
+            tl.store(out + (row * HEADS + head) * DIM + at, gated)
+            row = following
 
 
-def convolve(layer: Convolution, batch: Batch, x: torch.Tensor, block: int = 64) -> torch.Tensor:
-    taps, channels = layer.filter.shape
-    out, block = x.new_empty(batch.tokens, channels), math.gcd(block, channels)
-    _convolve[channels // block, batch.sequences](
-        *(x, layer.filter, layer.histories, batch.token_starts, batch.states, out),
-        *(x.shape[1], channels, taps, max(16, triton.next_power_of_2(taps)), block),
+def _decode(
+    layer: DeltaLayer, batch: Batch, rows: slice, inputs: DeltaInputs, out: torch.Tensor
+) -> None:
+    if layer not in _readers:
+        _readers[layer] = batch.states.new_zeros(CHAIN_ROWS.value, layer.key_heads)
+    # A step's later launches may read what its first wrote.
+    kernel, states = _delta_chains, batch.states
+    if rows.start:
+        kernel, states, out = kernel.kernel, states[rows], out[rows]
+        inputs = DeltaInputs(*(x[rows] for x in inputs))
+    kernel[layer.states.shape[1], rows.stop - rows.start](
+        *(*inputs, *(x.stride(0) for x in inputs)),
+        filter=layer.filter,
+        rates=layer.rates,
+        rate_biases=layer.rate_biases,
+        norm_weight=layer.norm.weight,
+        epsilon=float(layer.norm.epsilon),
+        histories=layer.histories,
+        memory=layer.states,
+        readers=_readers[layer],
+        states=states,
+        out=out,
+        rows=rows.stop - rows.start,
+        **head_sizes(layer),
+        TAPS=len(layer.filter),
+        SIGMOID=layer.sigmoid_gate,
+        **_TUNE,
     )
-    return out
 
 
 def delta_net(
     layer: DeltaLayer, batch: Batch, qkvz: torch.Tensor, ba: torch.Tensor, *za: torch.Tensor
 ) -> torch.Tensor:
-    (_, heads, key_dim, dim), channels = layer.states.shape, layer.filter.shape[1]
-    mixed = convolve(Convolution(layer.filter, layer.histories), batch, qkvz, min(64, key_dim, dim))
-    out, runs = qkvz.new_empty(batch.tokens, heads * dim), (batch.token_starts, batch.states)
-    z, a = za or (qkvz[:, channels:], None)
-    _recur[dim // 8, heads, batch.sequences](
-        *(mixed, ba, layer.rates, layer.rate_biases, layer.states, *runs, out),
-        *(layer.key_heads, heads, key_dim, dim, layer.tiled_heads, 8),
-        by_channel=a,
-        LEAST=layer.least_log_decay,
-        num_warps=1,
-    )
-    _normalise_and_gate[batch.tokens, heads](
-        *(out, z, layer.norm.weight, float(layer.norm.epsilon)),
-        *(z.stride(0), heads, dim),
-        SIGMOID=layer.sigmoid_gate,
-        num_warps=1,
-    )
+    (_, heads, _, dim), channels = layer.states.shape, layer.filter.shape[1]
+    z, a = za or (qkvz[:, channels:], ba[:, heads:])
+    inputs = DeltaInputs(qkvz, z, ba, a)
+    if batch.sequences > batch.single_token_sequences:
+        out = delta_prefill.prefill(layer, batch, inputs)
+    else:
+        out = qkvz.new_empty(batch.tokens, heads * dim)
+    for rows in launches_of_rows(batch):
+        _decode(layer, batch, rows, inputs, out)
     return out

@@ -1,6 +1,7 @@
 """Grouped-query attention over a paged cache of [page][head][16 tokens] vectors."""
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -9,18 +10,23 @@ import triton.language as tl
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.gpu.attention.kv_pages import load_vectors
 from ktserve.kernels.gpu.attention.rotation import head_shape, query_at, rotate_and_store
+from ktserve.kernels.gpu.attention.shared_memory import has_large_shared_memory
 from ktserve.kernels.gpu.attention.softmax import (
     LOG2_E,
     add_to_softmax,
-    join_splits,
+    count_splits,
+    join,
     nothing_seen,
     split_length,
 )
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 from ktserve.kernels.gpu.rowwise import sigmoid
 from ktserve.kernels.layers import AttentionLayer
 
-# A decoding sequence's context is shared among at most this many programs for each head.
-_SPLITS = 64
+
+@triton.jit
+def _pages_of(pages: tl.tensor, position: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return tl.load(pages + (tl.maximum(tl.minimum(position, end - 1), 0) >> 4))
 
 
 @triton.jit
@@ -35,6 +41,7 @@ def _attend(
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
     BITS: tl.constexpr,
+    AHEAD: tl.constexpr,
     WINDOW: tl.constexpr = 0,
     own: tl.tensor = None,
 ) -> tl.tuple:
@@ -45,12 +52,18 @@ def _attend(
     """
     keys, values, pages, head = cache
     dim = tl.arange(0, queries.shape[1])[None, :]
+    # Pages are looked up a block ahead: Triton only pipelines a gather behind more stages than fit.
+    if AHEAD:
+        upcoming = _pages_of(pages, start + tl.arange(0, KEYS)[:, None], end)
     for first in range(start, end, KEYS):
         position = first + tl.arange(0, KEYS)
         # What lies past the end may be another request's, and need not be finite.
         stored = position if last_seen is None else tl.minimum(position, end - 1)
-        page = tl.load(pages + stored // 16).to(tl.int64)
-        at = ((page * KV_HEADS + head) * 16 + stored % 16)[:, None]
+        if AHEAD:
+            page, upcoming = upcoming, _pages_of(pages, position[:, None] + KEYS, end)
+        else:
+            page = tl.load(pages + (stored >> 4))[:, None]
+        at = (page.to(tl.int64) * KV_HEADS + head) * 16 + (stored & 15)[:, None]
         scores = tl.dot(queries, tl.trans(load_vectors(keys, at, dim, DIM, BITS)))
         if last_seen is not None:
             scores = tl.where(position[None, :] <= last_seen[:, None], scores, -float("inf"))
@@ -63,13 +76,13 @@ def _attend(
 
 @triton.jit(do_not_specialize=["first_sequence"])
 def _attend_to_prompts(
-    qkv: tl.tensor,
+    rotated: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
-    scale: tl.tensor,
+    gates: tl.tensor,
     sinks: tl.tensor,
     token_starts: tl.tensor,
     out: tl.tensor,
@@ -77,12 +90,12 @@ def _attend_to_prompts(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
-    GATED: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     WINDOW: tl.constexpr,
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    AHEAD: tl.constexpr,
     last_seen: tl.tensor,
 ) -> None:
     head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
@@ -94,8 +107,8 @@ def _attend_to_prompts(
         row, dim = tl.arange(0, ROWS), tl.arange(0, DIM_BLOCK)[None, :]
         token = (first + row).to(tl.int64)[:, None]
         inside = (row[:, None] < count) & (dim < DIM)
-        at = query_at(token, head, KV_HEADS, GROUP, DIM, GATED) + dim
-        queries = (tl.load(qkv + at, inside, other=0.0) * scale).to(tl.float16)
+        at = (token * (KV_HEADS * GROUP) + head) * DIM + dim
+        queries = tl.load(rotated + at, inside, other=0.0)
         position = tl.load(positions + first)
         cache = keys, values, pages + tl.load(page_starts + sequence), head // GROUP
         state = nothing_seen(ROWS, DIM_BLOCK)
@@ -103,106 +116,119 @@ def _attend_to_prompts(
             edge = tl.maximum(position + 1 - WINDOW, 0)
         else:
             edge = position // KEYS * KEYS
-            state = _attend(state, queries, cache, 0, edge, None, KV_HEADS, DIM, KEYS, BITS)
+            state = _attend(state, queries, cache, 0, edge, None, KV_HEADS, DIM, KEYS, BITS, AHEAD)
         end, own = position + count, position + row
         last = own
         if last_seen is not None:
             given = tl.load(last_seen + first + row, row < count, other=0)
             end, last = tl.max(given) + 1, tl.maximum(given, own)
         peak, total, mixed = _attend(
-            state, queries, cache, edge, end, last, KV_HEADS, DIM, KEYS, BITS, WINDOW, own
+            state, queries, cache, edge, end, last, KV_HEADS, DIM, KEYS, BITS, AHEAD, WINDOW, own
         )
         if sinks is not None:
             total += tl.exp2(tl.load(sinks + head) * LOG2_E - peak)
         mixed /= total[:, None]
-        if GATED:
-            mixed *= sigmoid(tl.load(qkv + at + DIM, inside, other=0.0))
-        tl.store(out + (token * (KV_HEADS * GROUP) + head) * DIM + dim, mixed, inside)
+        if gates is not None:
+            gate = gates + query_at(token, head, KV_HEADS, GROUP, DIM, 1) + dim
+            mixed *= sigmoid(tl.load(gate, inside, other=0.0))
+        tl.store(out + at, mixed, inside)
 
 
+@StartsEarly
 @triton.jit
 def _attend_to_splits(
-    qkv: tl.tensor,
+    rotated: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
-    scale: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
-    GATED: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     WINDOW: tl.constexpr,
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
-    SPLITS: tl.constexpr,
     KEYS: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     """One token's query heads that share a cache head, over one split of its context."""
-    head, token, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    token, head, split, splits = (
+        tl.program_id(0),
+        tl.program_id(1),
+        tl.program_id(2),
+        tl.num_programs(2),
+    )
     length = tl.load(positions + token) + 1
     seen = tl.minimum(length, WINDOW) if WINDOW else length
     cache = keys, values, pages + tl.load(page_starts + token), head
-    start = length - seen + split * split_length(seen, SPLITS, KEYS)
+    start = length - seen + split * split_length(seen, splits, KEYS)
     if start < length:
-        end = tl.minimum(length, start + split_length(seen, SPLITS, KEYS))
+        end = tl.minimum(length, start + split_length(seen, splits, KEYS))
         member, dim = tl.arange(0, ROWS), tl.arange(0, DIM_BLOCK)[None, :]
         inside = (member[:, None] < GROUP) & (dim < DIM)
-        at = query_at(token, head * GROUP + member[:, None], KV_HEADS, GROUP, DIM, GATED) + dim
-        queries = (tl.load(qkv + at, inside, other=0.0) * scale).to(tl.float16)
-        last = tl.zeros((ROWS,), tl.int32) + (end - 1)
+        row = (token * KV_HEADS + head) * GROUP + member
+        await_inputs()
+        queries = tl.load(rotated + row[:, None] * DIM + dim, inside, other=0.0)
+        state, last = nothing_seen(ROWS, DIM_BLOCK), tl.zeros((ROWS,), tl.int32) + (end - 1)
         peak, total, mixed = _attend(
-            nothing_seen(ROWS, DIM_BLOCK),
-            queries,
-            cache,
-            start,
-            end,
-            last,
-            KV_HEADS,
-            DIM,
-            KEYS,
-            BITS,
+            state, queries, cache, start, end, last, KV_HEADS, DIM, KEYS, BITS, AHEAD
         )
-        part = ((token * KV_HEADS + head) * GROUP + member) * SPLITS + split
+        part = row * splits + split
         tl.store(parts + part[:, None] * DIM + dim, mixed / total[:, None], inside)
         tl.store(log_totals + part, peak + tl.log2(total), member < GROUP)
 
 
+def _options(rows: int, keys: int, warps: int, stages: int, ahead: bool = True) -> dict[str, Any]:
+    return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": stages, "AHEAD": ahead}
+
+
+def _small_tiles(width: int, bits: int) -> tuple[int, int, int]:
+    """The rows, keys and stages that fit in 99 KB of shared memory."""
+    rows, keys = (128, 64) if width <= 128 else (64, 32) if width <= 256 else (32, 16)
+    return rows, keys, 1 if bits < 16 else 3 if width <= 64 else 2
+
+
+def _prompt_tiles(width: int, bits: int) -> dict[str, Any]:
+    if has_large_shared_memory() and bits == 16 and width <= 256:
+        return _options(128, 64, 8, 2 if width == 256 else 3)
+    rows, keys, stages = _small_tiles(width, bits)
+    return _options(rows, keys, 8, stages)
+
+
+def _split_tiles(width: int, bits: int, group: int) -> dict[str, Any]:
+    _, keys, stages = _small_tiles(width, bits)
+    return _options(max(16, triton.next_power_of_2(group)), keys, 4 if width <= 256 else 8, stages)
+
+
 def attention(layer: AttentionLayer, batch: Batch, qkv: torch.Tensor) -> torch.Tensor:
-    rotate_and_store(layer, batch, qkv)
-    _, group, dim, _, dim_block = shape = head_shape(layer)
+    queries = rotate_and_store(layer, batch, qkv, layer.scale / math.log(2))
+    _, group, dim, _, width = head_shape(layer)
     out = qkv.new_empty(batch.tokens, layer.query_heads * dim)
-    inputs = (qkv, layer.keys.data, layer.values.data, batch.positions, batch.page_starts)
-    inputs_and_scale = (*inputs, batch.pages, layer.scale / math.log(2))
-    sizes, bits = (*shape, layer.window), layer.keys.bits
-    # Sized for the 100 KB of shared memory that consumer GPUs have.
-    keys, rows = (64, 128) if dim_block <= 128 else (32, 64) if dim_block <= 256 else (16, 32)
-    stages = 3 if bits == 16 and dim_block <= 128 else 2 if bits == 16 else 1
+    inputs = (queries, layer.keys.data, layer.values.data, batch.positions, batch.page_starts)
+    bits, gates = layer.keys.bits, qkv[:, dim:] if layer.gated else None
+    sizes = {"KV_HEADS": layer.kv_heads, "GROUP": group, "DIM": dim, "DIM_BLOCK": width}
+    sizes |= {"WINDOW": layer.window, "BITS": bits}
     if singles := batch.single_token_sequences:
-        warps = 4 if dim_block <= 256 else 8
-        parts = qkv.new_empty(singles, layer.query_heads, _SPLITS, dim)
-        log_totals = qkv.new_empty(singles, layer.query_heads, _SPLITS)
-        _attend_to_splits[layer.kv_heads, singles, _SPLITS](
-            *(*inputs_and_scale, parts, log_totals, *sizes, bits),
-            *(max(16, triton.next_power_of_2(group)), _SPLITS, keys),
-            num_warps=warps,
-            num_stages=stages,
+        splits, tiles = count_splits(singles * layer.kv_heads), _split_tiles(width, bits, group)
+        parts = qkv.new_empty(singles, layer.query_heads, splits, dim)
+        log_totals = qkv.new_empty(singles, layer.query_heads, splits)
+        _attend_to_splits[singles, layer.kv_heads, splits](
+            *inputs, batch.pages, parts, log_totals, **sizes, **tiles
         )
-        join_splits[layer.query_heads, singles](
-            *(parts, log_totals, batch.positions, out, qkv, layer.sinks, *sizes, _SPLITS, keys),
-            num_warps=warps,
+        join(
+            parts, log_totals, batch.positions, tiles["KEYS"], out, layer.window, gates, layer.sinks
         )
     if prompts := batch.sequences - singles:
-        last_seen = batch.last_seen if layer.window else None
-        _attend_to_prompts[layer.query_heads, triton.cdiv(batch.longest_run, rows), prompts](
-            *(*inputs_and_scale, layer.sinks, batch.token_starts, out, singles),
-            *(*sizes, bits, rows, keys),
+        last_seen, tiles = batch.last_seen if layer.window else None, _prompt_tiles(width, bits)
+        blocks = triton.cdiv(batch.longest_run, tiles["ROWS"])
+        _attend_to_prompts[layer.query_heads, blocks, prompts](
+            *(*inputs, batch.pages, gates, layer.sinks, batch.token_starts, out, singles),
+            **sizes,
             last_seen=None if last_seen is None else last_seen.to(qkv.device),
-            num_warps=8,
-            num_stages=stages,
+            **tiles,
         )
     return out

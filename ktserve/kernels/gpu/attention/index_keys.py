@@ -6,9 +6,11 @@ import triton.language as tl
 
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.gpu.attention.rotation import normalise_and_rotate
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 from ktserve.kernels.selection import IndexLayer
 
 
+@StartsEarly
 @triton.jit
 def _rotate_queries(
     queries: tl.tensor,
@@ -27,6 +29,7 @@ def _rotate_queries(
     queries += token * STRIDE + head * DIM
     angles += tl.load(angle_rows + token).to(tl.int64) * ROTATED
     inside = (head < HEADS) & (at < DIM)
+    await_inputs()
     turned = normalise_and_rotate(queries, inside, weight, epsilon, angles, at, DIM, ROTATED)
     tl.store(queries + at, turned, inside)
 
@@ -44,6 +47,7 @@ def _normalise(x: tl.tensor, key: tl.tensor, at: tl.tensor, norm: tl.tuple) -> t
     return x
 
 
+@StartsEarly
 @triton.jit
 def _store_unpooled(
     keys: tl.tensor,
@@ -60,6 +64,7 @@ def _store_unpooled(
 ) -> None:
     token, at = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
     unpooled += tl.load(slots + token).to(tl.int64) * WIDTH
+    await_inputs()
     key = tl.load(keys + token * KEY_STRIDE + at)
     if gates is not None:
         key = _normalise(key, key, at, (weight, bias, epsilon))
@@ -90,6 +95,7 @@ def _pool(
     return pooled
 
 
+@StartsEarly
 @triton.jit
 def _store_keys(
     keys: tl.tensor,
@@ -112,6 +118,7 @@ def _store_keys(
     """The last token of a group stores its key."""
     HALF: tl.constexpr = ROTATED // 2
     token, at = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
+    await_inputs()
     if (tl.load(positions + token) + 1) % POOLED == 0:
         slot = tl.load(slots + token).to(tl.int64)
         partner = tl.where(at < HALF, at + HALF, at - HALF)

@@ -14,20 +14,22 @@ import triton.language as tl
 
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.gpu.attention.kv_pages import load_vectors, store_vector
-from ktserve.kernels.gpu.attention.mla_prefill import attend_to_prompt, has_large_shared_memory
+from ktserve.kernels.gpu.attention.mla_prefill import attend_to_prompt
 from ktserve.kernels.gpu.attention.rotation import normalise_and_rotate
 from ktserve.kernels.gpu.attention.selection import (
     count_skipped,
-    selected_positions,
+    listed_slots,
     sparsity_constants,
 )
+from ktserve.kernels.gpu.attention.shared_memory import has_large_shared_memory
 from ktserve.kernels.gpu.attention.softmax import (
     add_to_softmax,
-    join_splits,
+    join,
     nothing_seen,
     split_length,
 )
 from ktserve.kernels.gpu.gemm.linear import linear_by_heads
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 from ktserve.kernels.layers import LatentLayer
 from ktserve.kernels.selection import Selection
 from ktserve.kernels.sizes import LATENT_TOKENS
@@ -36,6 +38,7 @@ _SPLITS = 32
 _KEYS = 32
 
 
+@StartsEarly
 @triton.jit
 def _store_latents(
     latents: tl.tensor,
@@ -54,6 +57,7 @@ def _store_latents(
     latents += token * STRIDE
     slot = tl.load(slots + token).to(tl.int64)
     at = tl.arange(0, RANK)[None, :]
+    await_inputs()
     x = tl.load(latents + at)
     x *= tl.rsqrt(tl.sum(x * x) / RANK + epsilon) * tl.load(weight + at)
     store_vector(cache, slot, x, 0, RANK + ROTATED, BITS)
@@ -66,6 +70,7 @@ def _store_latents(
         store_vector(cache, slot, turned, RANK, RANK + ROTATED, BITS)
 
 
+@StartsEarly
 @triton.jit(do_not_specialize=["first_token"])
 def _attend_to_latents(
     absorbed: tl.tensor,
@@ -96,11 +101,12 @@ def _attend_to_latents(
 ) -> None:
     """`absorbed` and the outputs start at `first_token`, and the other tensors at token 0.
 
-    With `chosen`, splits share out the list of tokens seen, whose end join_splits is told.
+    With `chosen`, splits share out the list of tokens seen, whose end join is told.
     """
     local, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
     token = first_token + local
     length = tl.load(positions + token) + 1
+    await_inputs()
     seen = length
     if chosen is not None:
         seen -= count_skipped(length, TOP_K, SPAN, RECENT)
@@ -123,15 +129,14 @@ def _attend_to_latents(
             turned = (turned * scale).to(tl.float16)
         pages += tl.load(first_pages + token)
         state = nothing_seen(ROWS, RANK)
+        listing = length - seen, pages, end
+        upcoming = listed_slots(chosen, listing, start, KEYS, TOP_K, SPAN)
         for first in range(start, end, KEYS):
-            listed = first + tl.arange(0, KEYS)
-            stored = tl.minimum(listed, end - 1)
-            if chosen is not None:
-                stored = selected_positions(chosen, stored, length - seen, TOP_K, SPAN)
-            slot = tl.load(pages + stored // 16).to(tl.int64) * 16 + stored % 16
-            latents = load_vectors(cache, slot[:, None], dim, RANK + ROTATED, BITS)
+            listed, slot = first + tl.arange(0, KEYS), upcoming.to(tl.int64)
+            upcoming = listed_slots(chosen, listing, first + KEYS, KEYS, TOP_K, SPAN)
+            latents = load_vectors(cache, slot, dim, RANK + ROTATED, BITS)
             if ROTATED:
-                keys = load_vectors(cache, slot[:, None], RANK + turning, RANK + ROTATED, BITS)
+                keys = load_vectors(cache, slot, RANK + turning, RANK + ROTATED, BITS)
                 scores = tl.dot(turned, tl.trans(keys))
                 scores = tl.dot(plain, tl.trans(latents), scores)
             else:
@@ -145,8 +150,8 @@ def _attend_to_latents(
             tl.store(log_totals + part, peak + tl.log2(total), head < HEADS)
 
 
-def _tile_options(heads: int, device: torch.device, decoding: bool, bits: int) -> dict[str, Any]:
-    most = 16 if bits < 16 else 64 if has_large_shared_memory(device) and not decoding else 32
+def latent_tiles(heads: int, decoding: bool, bits: int) -> dict[str, Any]:
+    most = 16 if bits < 16 else 64 if has_large_shared_memory() and not decoding else 32
     rows = min(most, max(16, triton.next_power_of_2(heads)))
     return {"ROWS": rows, "KEYS": _KEYS, "num_warps": 8, "num_stages": 2 if bits == 16 else 1}
 
@@ -168,7 +173,7 @@ def latent_attention(
     by_head = queries.unflatten(1, (heads, plain + rotated))
 
     def attend(first: int, end: int, first_pages: torch.Tensor, splits: int) -> None:
-        count, options = end - first, _tile_options(heads, out.device, splits > 1, layer.keys.bits)
+        count, options = end - first, latent_tiles(heads, splits > 1, layer.keys.bits)
         mixed = absorbed = out.new_empty(count, heads, rank)
         linear_by_heads(layer.key_up, by_head[first:end, :, :plain], absorbed)
         # A program has read its queries before it writes, so one split needs no memory of its own.
@@ -186,10 +191,7 @@ def latent_attention(
             **options,
         )
         if splits > 1:
-            join_splits[heads, count](
-                *(parts, logs, last_listed, mixed, None, None),
-                *(1, heads, rank, 0, rank, 0, splits, _KEYS),
-            )
+            join(parts, logs, last_listed, options["KEYS"], mixed)
         linear_by_heads(layer.value_up, mixed, out[first:end])
 
     if singles := batch.single_token_sequences:

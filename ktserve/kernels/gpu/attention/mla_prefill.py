@@ -14,6 +14,7 @@ import triton.language as tl
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.gpu.attention.kv_pages import load_vectors
 from ktserve.kernels.gpu.attention.rotation import normalise_and_rotate
+from ktserve.kernels.gpu.attention.shared_memory import has_large_shared_memory
 from ktserve.kernels.gpu.attention.softmax import add_to_softmax, nothing_seen
 from ktserve.kernels.gpu.quant.codebooks import codebooks_on
 from ktserve.kernels.gpu.quant.formats import strip_at, weight_tile
@@ -158,11 +159,6 @@ def _attend_to_expanded(
     tl.store(out + (token * HEADS + head) * VALUE + dim, mixed / total[:, None], inside)
 
 
-def has_large_shared_memory(device: torch.device) -> bool:
-    """Consumer GPUs have 100 KB for a program, and Hopper over twice that."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-
-
 def attend_to_prompt(
     layer: LatentLayer,
     batch: Batch,
@@ -177,7 +173,7 @@ def attend_to_prompt(
     room = expanded_bytes(layer.heads, sum(sizes), len(layer.angles)) // 2
     expanded = out.new_empty(room, dtype=torch.float16)
     turns = triton.cdiv(layer.heads, room // (length * sum(sizes)))
-    narrow, roomy = sum(sizes) <= 320, has_large_shared_memory(out.device)
+    narrow, roomy = sum(sizes) <= 320, has_large_shared_memory()
     rows, positions = 128 if roomy else 64 if narrow else 32, 128 if narrow else 64
     for turn in range(turns):
         first, end = (layer.heads * n // turns for n in (turn, turn + 1))

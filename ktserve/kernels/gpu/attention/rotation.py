@@ -6,6 +6,7 @@ import triton.language as tl
 
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.gpu.attention.kv_pages import store_vector
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 from ktserve.kernels.layers import AttentionLayer
 
 
@@ -50,9 +51,11 @@ def query_at(
     return token.to(tl.int64) * (KV_HEADS * (GROUP * STEP + 2 * DIM)) + head * STEP
 
 
+@StartsEarly
 @triton.jit
 def _rotate_and_store(
     qkv: tl.tensor,
+    rotated: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     angles: tl.tensor,
@@ -62,6 +65,7 @@ def _rotate_and_store(
     angle_rows: tl.tensor,
     slots: tl.tensor,
     epsilon: tl.tensor,
+    scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -78,12 +82,14 @@ def _rotate_and_store(
     inside, members = at < DIM, (at < DIM) & (member < GROUP)
     queries = qkv + query_at(token, head * GROUP + member, KV_HEADS, GROUP, DIM, GATED)
     key = qkv + query_at(token, KV_HEADS * GROUP, KV_HEADS, GROUP, DIM, GATED) + head * DIM
+    await_inputs()
     value = tl.load(key + KV_HEADS * DIM + at, inside, other=0.0)
     if value_norm is not None:
         value *= tl.rsqrt(tl.sum(value * value) / DIM + epsilon)
         value *= tl.load(value_norm + at, inside, other=0.0)
     turned = normalise_and_rotate(queries, members, query_norm, epsilon, angles, at, DIM, ROTATED)
-    tl.store(queries + at, turned, members)
+    row = (token.to(tl.int64) * KV_HEADS + head) * GROUP + member
+    tl.store(rotated + row * DIM + at, turned * scale, members)
     cached = (slot.to(tl.int64) // 16 * KV_HEADS + head) * 16 + slot % 16
     turned_key = normalise_and_rotate(key, inside, key_norm, epsilon, angles, at, DIM, ROTATED)
     store_vector(keys, cached, turned_key, 0, DIM, BITS)
@@ -95,12 +101,20 @@ def head_shape(layer: AttentionLayer) -> tuple[int, int, int, int, int]:
     return layer.kv_heads, group, dim, int(layer.gated), triton.next_power_of_2(dim)
 
 
-def rotate_and_store(layer: AttentionLayer, batch: Batch, qkv: torch.Tensor) -> None:
+def rotate_and_store(
+    layer: AttentionLayer, batch: Batch, qkv: torch.Tensor, scale: float
+) -> torch.Tensor:
+    """Gives the queries times `scale`, as float16 [tokens, heads, width].
+
+    A kernel that loads them just as they are can leave them in shared memory, and not in registers.
+    """
+    queries = qkv.new_empty(batch.tokens, layer.query_heads, layer.head_dim, dtype=torch.float16)
     three, shape = (layer.query_norm, layer.key_norm, layer.value_norm), head_shape(layer)
     norms = [norm.weight if norm else None for norm in three]
     epsilon = next((float(norm.epsilon) for norm in three if norm), 0.0)
     _rotate_and_store[batch.tokens, layer.kv_heads](
-        *(qkv, layer.keys.data, layer.values.data, layer.angles, *norms),
-        *(batch.angle_rows, batch.slots, epsilon, *shape, layer.angles.shape[1]),
+        *(qkv, queries, layer.keys.data, layer.values.data, layer.angles, *norms),
+        *(batch.angle_rows, batch.slots, epsilon, scale, *shape, layer.angles.shape[1]),
         *(triton.next_power_of_2(shape[1]), layer.keys.bits),
     )
+    return queries

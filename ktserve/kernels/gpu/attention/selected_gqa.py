@@ -14,24 +14,28 @@ from ktserve.kernels.gpu.attention.kv_pages import load_vectors
 from ktserve.kernels.gpu.attention.rotation import rotate_and_store
 from ktserve.kernels.gpu.attention.selection import (
     count_skipped,
-    selected_positions,
+    listed_slots,
     sparsity_constants,
 )
 from ktserve.kernels.gpu.attention.softmax import (
     add_to_softmax,
-    join_splits,
+    join,
     nothing_seen,
     split_length,
 )
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 from ktserve.kernels.gpu.rowwise import sigmoid
 from ktserve.kernels.layers import AttentionLayer
 from ktserve.kernels.selection import Selection
 
 _SPLITS = 32
+_TUNE: dict[str, int] = {}
 
 
+@StartsEarly
 @triton.jit(do_not_specialize=["first_token"])
 def _attend_to_selected(
+    rotated: tl.tensor,
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -42,7 +46,6 @@ def _attend_to_selected(
     parts: tl.tensor,
     log_totals: tl.tensor,
     last_listed: tl.tensor,
-    scale: tl.tensor,
     first_token: tl.tensor,
     STRIDE: tl.constexpr,
     LISTS: tl.constexpr,
@@ -59,7 +62,7 @@ def _attend_to_selected(
     SPLITS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """With one split, `parts` is the output. Otherwise the three outputs are for join_splits."""
+    """With one split, `parts` is the output. Otherwise the three outputs are for join."""
     token = first_token + tl.program_id(0).to(tl.int64)
     head, split = tl.program_id(1), tl.program_id(2)
     length = tl.load(positions + token) + 1
@@ -71,21 +74,23 @@ def _attend_to_selected(
         member, dim = tl.arange(0, ROWS), tl.arange(0, DIM_BLOCK)[None, :]
         inside = (member[:, None] < GROUP) & (dim < DIM)
         own = qkv + token * STRIDE + (head * GROUP + member[:, None]) * (DIM * (1 + GATED)) + dim
-        queries = (tl.load(own, inside, other=0.0) * scale).to(tl.float16)
+        await_inputs()
+        row = (token * KV_HEADS + head) * GROUP + member
+        queries = tl.load(rotated + row[:, None] * DIM + dim, inside, other=0.0)
         chosen += (token * LISTS + head % LISTS) * TOP_K
         pages += tl.load(first_pages + token)
         state = nothing_seen(ROWS, DIM_BLOCK)
+        upcoming = listed_slots(chosen, (skipped, pages, end), start, KEYS, TOP_K, SPAN)
         for first in range(start, end, KEYS):
-            listed = first + tl.arange(0, KEYS)
-            stored = selected_positions(chosen, tl.minimum(listed, end - 1), skipped, TOP_K, SPAN)
-            page = tl.load(pages + stored // 16).to(tl.int64)
-            at = ((page * KV_HEADS + head) * 16 + stored % 16)[:, None]
+            listed, slot = first + tl.arange(0, KEYS), upcoming
+            upcoming = listed_slots(chosen, (skipped, pages, end), first + KEYS, KEYS, TOP_K, SPAN)
+            at = ((slot >> 4).to(tl.int64) * KV_HEADS + head) * 16 + (slot & 15)
             scores = tl.dot(queries, tl.trans(load_vectors(keys, at, dim, DIM, BITS)))
             scores = tl.where(listed[None, :] < end, scores, -float("inf"))
             state = add_to_softmax(state, scores, load_vectors(values, at, dim, DIM, BITS))
         peak, total, mixed = state
         mixed /= total[:, None]
-        part = ((token * KV_HEADS + head) * GROUP + member) * SPLITS + split
+        part = row * SPLITS + split
         if SPLITS > 1:
             tl.store(log_totals + part, peak + tl.log2(total), member < GROUP)
             tl.store(last_listed + token, seen - 1, (head == 0) & (split == 0))
@@ -97,7 +102,7 @@ def _attend_to_selected(
 def selected_attention(
     layer: AttentionLayer, batch: Batch, qkv: torch.Tensor, selection: Selection
 ) -> torch.Tensor:
-    rotate_and_store(layer, batch, qkv)
+    queries = rotate_and_store(layer, batch, qkv, layer.scale / math.log(2))
     heads, dim, bits = layer.query_heads, layer.head_dim, layer.keys.bits
     group, singles = heads // layer.kv_heads, batch.single_token_sequences
     out = qkv.new_empty(batch.tokens, heads * dim)
@@ -117,6 +122,7 @@ def selected_attention(
 
     def attend(tokens: range, first_pages: torch.Tensor, splits: int) -> None:
         _attend_to_selected[len(tokens), layer.kv_heads, splits](
+            rotated=queries,
             qkv=qkv,
             keys=layer.keys.data,
             values=layer.values.data,
@@ -127,7 +133,6 @@ def selected_attention(
             parts=parts if splits > 1 else out,
             log_totals=logs if splits > 1 else None,
             last_listed=last_listed if splits > 1 else None,
-            scale=layer.scale / math.log(2),
             first_token=tokens.start,
             STRIDE=qkv.stride(0),
             LISTS=selection.chosen.shape[1],
@@ -136,14 +141,13 @@ def selected_attention(
             ROWS=max(16, triton.next_power_of_2(group)),
             SPLITS=splits,
             **shape,
-            num_stages=2 if bits == 16 else 1,
+            **{"num_stages": 2 if bits == 16 else 1, **_TUNE},
         )
 
     if singles:
         attend(range(singles), batch.page_starts, _SPLITS)
-        join_splits[heads, singles](
-            parts, logs, last_listed, out, qkv, sinks=None, WINDOW=0, SPLITS=_SPLITS, **shape
-        )
+        gates = qkv[:, dim:] if layer.gated else None
+        join(parts, logs, last_listed, shape["KEYS"], out, gates=gates)
     if singles < batch.tokens:
         attend(range(singles, batch.tokens), batch.first_pages(), 1)
     return out

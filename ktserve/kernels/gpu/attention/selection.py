@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from ktserve.kernels.batch import Batch
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 from ktserve.kernels.selection import Selector, Sparsity, score_room
 
 # Enough programs to fill a GPU, which few tokens reach by sharing out their keys.
@@ -34,19 +35,34 @@ def count_skipped(
 
 
 @triton.jit
-def selected_positions(
+def listed_slots(
     chosen: tl.tensor,
-    listed: tl.tensor,
-    skipped: tl.tensor,
+    seen: tl.tuple,
+    first: tl.tensor,
+    KEYS: tl.constexpr,
     TOP_K: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """`listed` counts through the tokens that are seen, and `chosen` points to the query's list."""
-    is_chosen = listed < tl.where(skipped > 0, TOP_K * SPAN, 0)
-    candidate = tl.load(chosen + listed // SPAN, is_chosen, other=0)
-    return tl.where(is_chosen, candidate * SPAN + listed % SPAN, listed + skipped)
+    """The slots of KEYS tokens, as a column. `first` and `end` count through the tokens that are
+    seen, of which the last is repeated. `chosen` points to the query's list, or is None."""
+    skipped, pages, end = seen
+    position = tl.minimum(first + tl.arange(0, KEYS)[:, None], end - 1)
+    if chosen is not None:
+        is_chosen = position < tl.where(skipped > 0, TOP_K * SPAN, 0)
+        candidate = tl.load(chosen + position // SPAN, is_chosen, other=0)
+        position = tl.where(is_chosen, candidate * SPAN + position % SPAN, position + skipped)
+    return tl.load(pages + (position >> 4)) * 16 + (position & 15)
 
 
+@triton.jit
+def _key_indices(
+    pages: tl.tensor, first: tl.tensor, end: tl.tensor, PER_PAGE: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    key = tl.minimum(first + tl.arange(0, KEYS)[:, None], end - 1)
+    return tl.load(pages + key // PER_PAGE) * PER_PAGE + key % PER_PAGE
+
+
+@StartsEarly
 @triton.jit(do_not_specialize=["first_token", "tokens", "sequence", "score_stride"])
 def _score(
     queries: tl.tensor,
@@ -78,6 +94,7 @@ def _score(
 
     Each token gets as many scores as the tile's last one. With BY_HEAD, KEYS is SPAN.
     """
+    await_inputs()
     first = tl.program_id(0) * TOKEN_BLOCK
     last = tl.minimum(first + TOKEN_BLOCK, tokens) - 1
     candidates = _candidates(tl.load(positions + first_token + last) + 1, SPAN, RECENT)
@@ -92,11 +109,12 @@ def _score(
         tile = tl.load(own[:, None] + dim, real[:, None], other=0.0).to(tl.float16)
         if weights is not None:
             weight = tl.load(weights + token * WEIGHT_STRIDE + head, real, other=0.0)[:, None]
-        for start in range(tl.program_id(1) * KEYS, end, tl.num_programs(1) * KEYS):
-            key = start + tl.arange(0, KEYS)
-            stored = tl.minimum(key, end - 1)
-            at = tl.load(pages + stored // PER_PAGE).to(tl.int64) * PER_PAGE + stored % PER_PAGE
-            dots = tl.dot(tile, tl.trans(tl.load(keys + at[:, None] * DIM + dim)))
+        step = tl.num_programs(1) * KEYS
+        upcoming = _key_indices(pages, tl.program_id(1) * KEYS, end, PER_PAGE, KEYS)
+        for start in range(tl.program_id(1) * KEYS, end, step):
+            key, at = start + tl.arange(0, KEYS), upcoming.to(tl.int64)
+            upcoming = _key_indices(pages, start + step, end, PER_PAGE, KEYS)
+            dots = tl.dot(tile, tl.trans(tl.load(keys + at * DIM + dim)))
             if BY_HEAD:
                 to = scores + (local * HEADS + head) * score_stride + start // KEYS
                 tl.store(to, tl.max(dots, axis=1), real)
@@ -146,6 +164,7 @@ def _bracket(
     return low, high, above
 
 
+@StartsEarly
 @triton.jit(do_not_specialize=["first_token", "score_stride"])
 def _choose(
     scores: tl.tensor,
@@ -163,6 +182,7 @@ def _choose(
     count = _candidates(tl.load(positions + first_token + row // LISTS) + 1, SPAN, RECENT)
     chosen += (first_token * LISTS + row) * TOP_K
     scores += row * score_stride
+    await_inputs()
     if count <= TOP_K:
         for first in range(0, TOP_K, BLOCK):
             place = first + tl.arange(0, BLOCK)

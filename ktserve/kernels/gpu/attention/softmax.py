@@ -2,13 +2,18 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 
-from ktserve.kernels.gpu.attention.rotation import query_at
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 from ktserve.kernels.gpu.rowwise import sigmoid
 
 LOG2_E = tl.constexpr(1 / math.log(2))
+# Enough to fill a GPU. Splits past those would only cost memory.
+_PROGRAMS = 512
+_FEWEST_SPLITS, _MOST_SPLITS = 4, 64
+_JOINED_COLUMNS = 128
 
 
 @triton.jit
@@ -28,41 +33,73 @@ def add_to_softmax(state: tl.tuple, scores: tl.tensor, values: tl.tensor) -> tl.
 
 
 @triton.jit
-def split_length(length: tl.tensor, SPLITS: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(length, SPLITS * KEYS) * KEYS
+def split_length(length: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(length, splits * KEYS) * KEYS
 
 
-@triton.jit
-def join_splits(
+def count_splits(tiles: int) -> int:
+    """Among how many programs each tile of single tokens' queries shares out its context."""
+    return max(_FEWEST_SPLITS, min(_MOST_SPLITS, _PROGRAMS // tiles))
+
+
+@StartsEarly
+@triton.jit(do_not_specialize=["splits"])
+def _join_splits(
     parts: tl.tensor,
     log_totals: tl.tensor,
-    positions: tl.tensor,
+    lasts: tl.tensor,
     out: tl.tensor,
-    qkv: tl.tensor,
+    gates: tl.tensor,
     sinks: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    gate_stride: tl.tensor,
+    splits: tl.tensor,
     DIM: tl.constexpr,
-    GATED: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
     WINDOW: tl.constexpr,
-    SPLITS: tl.constexpr,
     KEYS: tl.constexpr,
+    SPLIT_BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     head, token = tl.program_id(0), tl.program_id(1)
-    row = token * (KV_HEADS * GROUP) + head
-    length = tl.load(positions + token) + 1
+    row, split = token * tl.num_programs(0) + head, tl.arange(0, SPLIT_BLOCK)[:, None]
+    dim = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    await_inputs()
+    length = tl.load(lasts + token) + 1
     seen = tl.minimum(length, WINDOW) if WINDOW else length
-    split, dim = tl.arange(0, SPLITS)[:, None], tl.arange(0, DIM_BLOCK)
-    used = split * split_length(seen, SPLITS, KEYS) < seen
-    logs = tl.load(log_totals + row * SPLITS + split, used, other=-float("inf"))
-    at = (row * SPLITS + split) * DIM + dim[None, :]
+    used, part = split * split_length(seen, splits, KEYS) < seen, row * splits + split
+    logs = tl.load(log_totals + part, used, other=-float("inf"))
+    values = tl.load(parts + part * DIM + dim, used & (dim < DIM), other=0.0)
+    scale = 1.0
+    if gates is not None:
+        scale = sigmoid(tl.load(gates + token * gate_stride + 2 * head * DIM + dim, dim < DIM))
     weights = tl.exp2(logs - tl.max(logs))
     total = tl.sum(weights)
     if sinks is not None:
         total += tl.exp2(tl.load(sinks + head) * LOG2_E - tl.max(logs))
-    mixed = tl.sum(tl.load(parts + at, used & (dim[None, :] < DIM), other=0.0) * weights, axis=0)
-    if GATED:
-        gate = qkv + query_at(token, head, KV_HEADS, GROUP, DIM, GATED) + DIM
-        mixed *= sigmoid(tl.load(gate + dim, dim < DIM, other=0.0))
-    tl.store(out + row * DIM + dim, mixed / total, dim < DIM)
+    mixed = tl.sum(values * weights, axis=0, keep_dims=True)
+    tl.store(out + row * DIM + dim, mixed * scale / total, dim < DIM)
+
+
+def join(
+    parts: torch.Tensor,
+    log_totals: torch.Tensor,
+    lasts: torch.Tensor,
+    keys: int,
+    out: torch.Tensor,
+    window: int = 0,
+    gates: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+) -> None:
+    """`parts` is [tokens, heads, splits, dim]. A token's splits shared out places 0 to its entry in
+    `lasts`, or a window of them, in blocks of `keys`. Heads' gates are two widths apart."""
+    tokens, heads, splits, dim = parts.shape
+    columns = min(_JOINED_COLUMNS, triton.next_power_of_2(dim))
+    _join_splits[heads, tokens, triton.cdiv(dim, columns)](
+        *(parts, log_totals, lasts, out, gates, sinks),
+        gate_stride=0 if gates is None else gates.stride(0),
+        splits=splits,
+        DIM=dim,
+        WINDOW=window,
+        KEYS=keys,
+        SPLIT_BLOCK=_MOST_SPLITS,
+        COLUMNS=columns,
+    )
