@@ -24,6 +24,7 @@ from ktserve.kernels.gpu import activation, drafting, logits, rowwise, sampling,
 from ktserve.kernels.gpu.attention import (
     compressed,
     compressor,
+    convolution,
     delta,
     gqa,
     index_keys,
@@ -35,7 +36,7 @@ from ktserve.kernels.gpu.gemm import linear
 from ktserve.kernels.gpu.moe.flags import await_flag
 from ktserve.kernels.gpu.moe.prefill import run_resident
 from ktserve.kernels.image_rows import ImageRows
-from ktserve.kernels.layers import DeltaLayer, LatentLayer, Norm, Routing, TokenExperts
+from ktserve.kernels.layers import Convolution, DeltaLayer, LatentLayer, Norm, Routing, TokenExperts
 from ktserve.kernels.logit_edits import RowEdits
 from ktserve.kernels.matrices import Matrix, MatrixShape
 from ktserve.kernels.selection import Selection, Sparsity
@@ -167,7 +168,8 @@ def launch_stream_kernels():
     streams.mean(streams.add_and_norm(wide[..., :2560], (x, x), norm), x)
     streams.add_by_keys(wide[..., :2560], x, [norm] * 3)
     streams.scaled_silu(x[:, :320], 0.25)
-    states, batch = torch.empty(1, 64, 128, 128), make_batch([range(9)], [[0]], "cpu")
+    states, (x, batch) = torch.empty(1, 64, 128, 128), mixed_step()
+    convolution.convolve(Convolution(x[:10], x), batch, x)
     delta.delta_net(
         DeltaLayer(64, False, x[:4], x, x, norm, x, states, True, -5.0), batch, *[x] * 4
     )

@@ -11,11 +11,11 @@ from ktserve.devices.flashinfer import FlashInferAttention
 from ktserve.devices.memory import huge_pages
 from ktserve.devices.pinning import pin
 from ktserve.errors import StartupError, one_line
-from ktserve.kernels.batch import in_turn
 from ktserve.kernels.gpu import activation, rowwise
 from ktserve.kernels.gpu.attention import (
     compressed,
     compressor,
+    convolution,
     delta,
     gqa,
     index_keys,
@@ -73,8 +73,8 @@ class CudaDevice:
         self.compress = self.as_current(compressor.compress)
         self.rotate_pairs = self.as_current(compressor.rotate_pairs)
         self.compressed_attention = self.as_current(compressed.compressed_attention)
-        self.delta_net = self.as_current(in_turn(delta.delta_net))
-        self.convolve = self.as_current(in_turn(delta.convolve))
+        self.delta_net = self.as_current(delta.delta_net)
+        self.convolve = self.as_current(convolution.convolve)
         self.streams: StreamKernels = TritonStreams(self.as_current)
 
     def use_flashinfer(self) -> None:

@@ -37,8 +37,7 @@ class FlashInferAttention:
         # A model's plain layers all have one shape, and so share a step's plan.
         if self.planned is None or self.planned[1] is not batch:
             self.plan(layer, batch)
-        rotation.rotate_and_store(layer, batch, qkv)
-        queries = qkv.unflatten(1, (-1, layer.head_dim))[:, : layer.query_heads].half()
+        queries = rotation.rotate_and_store(layer, batch, qkv, scale=1.0)
         cache = tuple(
             pages.data.view(torch.float16).unflatten(2, (PAGE_TOKENS, -1))
             for pages in (layer.keys, layer.values)

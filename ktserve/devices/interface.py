@@ -89,7 +89,7 @@ class Device(Protocol):
         """The weighted sum of each token's experts. A negative id is skipped."""
 
     def attention(self, layer: AttentionLayer, batch: Batch, qkv: torch.Tensor) -> torch.Tensor:
-        """Normalises and rotates `qkv` in place, stores keys and values, and attends causally."""
+        """Normalises and rotates `qkv`, perhaps in place, stores keys and values, and attends."""
 
     def store_index_keys(
         self,
