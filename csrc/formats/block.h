@@ -8,7 +8,8 @@
 // scale * (code - bias). `codes(group, word)` gives four neighbouring codes, one a byte. A block
 // with a single group has no scale(), and its min() is 1. Each lane is a different row. A format
 // with a `kCodebook` gives each run's `index(group, run)`, and `codes` gets the values found there.
-// One with `column_at(place)` gives the codes of each 16 columns in that order.
+// One with `column_at(place)` gives the codes of each 16 columns in that order. One that can make
+// two neighbouring groups' scales or mins as `pair_of` would, but sooner, has `scales` or `mins`.
 #pragma once
 
 #include "formats/layout.h"
@@ -34,6 +35,24 @@ struct Shape {
 KT_INLINE Words select_by_bits(Words bits, int nibble, Words set, Words clear) {
   const Words flags = repeat_byte(bits, nibble / 2) & 0x08040201u << nibble % 2 * 4;
   return Words(Bytes(flags) != 0 ? Bytes(set) : Bytes(clear));
+}
+
+template <class Source>
+KT_INLINE Words scales_of(const Source& source, int g, int h) {
+  if constexpr (requires { &Source::scales; }) {
+    return source.scales(g, h);
+  } else {
+    return pair_of(source.scale(g), source.scale(h));
+  }
+}
+
+template <class Source>
+KT_INLINE Words mins_of(const Source& source, int g, int h) {
+  if constexpr (requires { &Source::mins; }) {
+    return source.mins(g, h);
+  } else {
+    return pair_of(source.min(g), source.min(h));
+  }
 }
 
 // kLanes rows of one interleaved block. Offsets are those of the block in a file.

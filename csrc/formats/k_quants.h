@@ -44,18 +44,19 @@ struct Q4_K : Block {
       .columns = 256, .group_columns = 32, .max_code = 15, .has_min = true};
   KT_INLINE Floats factor() const { return low_halves(word(0)); }
   KT_INLINE Floats min_factor() const { return low_halves(word(0) >> 16); }
-  KT_INLINE Ints scale(int g) const { return six_bits(4, 0, g); }
-  KT_INLINE Ints min(int g) const { return six_bits(8, 4, g); }
+  KT_INLINE Ints scale(int g) const { return Ints(six_bits(4, 0, g) >> g % 4 * 8 & 0xFF); }
+  KT_INLINE Ints min(int g) const { return Ints(six_bits(8, 4, g) >> g % 4 * 8 & 0xFF); }
+  KT_INLINE Words scales(int g, int h) const { return byte_pair(six_bits(4, 0, g), g % 4, h % 4); }
+  KT_INLINE Words mins(int g, int h) const { return byte_pair(six_bits(8, 4, g), g % 4, h % 4); }
   KT_INLINE Words codes(int g, int w) const {
     return byte_fields(16 + g / 2 * 32 + 4 * w, g % 2 * 4, 4);
   }
 
   // Groups 0-3 are the low 6 bits of the bytes at `offset`. Groups 4-7 join those bytes' top 2 bits
-  // to a nibble of the bytes at 12.
-  KT_INLINE Ints six_bits(int offset, int nibble, int g) const {
-    const Words four = g < 4 ? byte_fields(offset, 0, 6)
-                             : byte_fields(12, nibble, 4) | byte_fields(offset, 6, 2, 4);
-    return Ints(four >> g % 4 * 8 & 0xFF);
+  // to a nibble of the bytes at 12. This gives the four that include group `g`.
+  KT_INLINE Words six_bits(int offset, int nibble, int g) const {
+    return g < 4 ? byte_fields(offset, 0, 6)
+                 : byte_fields(12, nibble, 4) | byte_fields(offset, 6, 2, 4);
   }
 };
 
@@ -74,6 +75,11 @@ struct Q6_K : Block {
   static constexpr Shape kShape{.columns = 256, .group_columns = 16, .max_code = 63, .bias = 32};
   KT_INLINE Floats factor() const { return half(208); }
   KT_INLINE Ints scale(int g) const { return signed_byte(192, g); }
+  KT_INLINE Words scales(int g, int h) const {
+    const Words four = word(192 + g / 4 * 4);
+    const Words high = g == h ? repeat_byte(four, g % 4) : byte_pair(four, g % 4, h % 4) << 8;
+    return Words(SignedShorts(high) >> 8);
+  }
   KT_INLINE Words codes(int g, int w) const {
     const int c = g % 8 * 16 + 4 * w;
     return byte_fields(g / 8 * 64 + c % 64, c / 64 * 4, 4) |

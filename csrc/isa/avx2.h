@@ -9,9 +9,11 @@
 namespace kt {
 namespace {
 
+constexpr bool kScalesInPairs = true;
 constexpr int kRegisterRows = 4;
 constexpr int kMostGatheredEntries = 0;
 
+constexpr unsigned kPrefetchRuns = 2;
 constexpr bool hardware_prefetches_floats() { return true; }
 constexpr int kFloatRuns = 3;
 
@@ -57,6 +59,11 @@ KT_INLINE Words repeat_byte(Words value, int byte) {
   return Words(_mm256_shuffle_epi8(__m256i(value), __m256i(lane_starts() + byte * 0x01010101)));
 }
 
+KT_INLINE Words byte_pair(Words value, int low, int high) {
+  const Words order = (lane_starts() + low + (high << 16)) | 0x80008000;
+  return Words(_mm256_shuffle_epi8(__m256i(value), __m256i(order)));
+}
+
 KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {
   return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
@@ -64,7 +71,7 @@ KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {
 template <int kMaxCode, bool kScaled, int kWords, int kTokens>
 KT_INLINE void add_group_dots(Ints (&sums)[kTokens], const Words (&codes)[kWords], Ints scale,
                               const uint8_t* inputs, size_t stride) {
-  if constexpr (!kScaled) scale = Ints{} + 1;
+  if constexpr (!kScaled) scale = Ints{} + 0x10001;
   if constexpr (kMaxCode > 128) {
     // A pair of full-byte products would saturate 16 bits, so take the nibbles apart.
     Words nibbles[kWords];
@@ -73,22 +80,25 @@ KT_INLINE void add_group_dots(Ints (&sums)[kTokens], const Words (&codes)[kWords
     add_group_dots<15, true>(sums, nibbles, scale, inputs, stride);
     KT_UNROLL
     for (int w = 0; w < kWords; ++w) nibbles[w] = codes[w] >> 4 & 0x0F0F0F0F;
-    add_group_dots<15, true>(sums, nibbles, scale * 16, inputs, stride);
+    add_group_dots<15, true>(sums, nibbles, Ints(Shorts(scale) << 4), inputs, stride);
   } else {
     // Words whose products can be added in 16 bits before widening.
     constexpr int kRun = 32767 / (2 * 127 * kMaxCode);
-    const Words scales = pair_of(scale, scale);
+    const uint8_t* rows[kTokens];
+    KT_UNROLL
+    for (int t = 0; t < kTokens; ++t) rows[t] = t ? afresh(rows[t - 1] + stride) : inputs;
     Shorts partial[kTokens] = {};
     KT_UNROLL
     for (int w = 0; w < kWords; ++w) {
       KT_UNROLL
       for (int t = 0; t < kTokens; ++t) {
-        const Words x = splat_word(inputs + t * stride + 4 * w);
+        const Words x = splat_word(rows[t] + 4 * w);
         partial[t] += Shorts(_mm256_maddubs_epi16(__m256i(codes[w]), __m256i(x)));
         // Keeps the compiler from regrouping the additions, which spills every product.
-        asm("" : "+x"(partial[t]));
+        if (w % kRun) asm volatile("" : "+x"(partial[t]));
         if ((w + 1) % kRun == 0 || w + 1 == kWords) {
-          sums[t] = add_pair_products(sums[t], Words(partial[t]), scales);
+          sums[t] = add_pair_products(sums[t], Words(partial[t]), Words(scale));
+          asm volatile("" : "+x"(sums[t]));
           partial[t] = Shorts{};
         }
       }

@@ -9,6 +9,7 @@
 namespace kt {
 namespace {
 
+constexpr bool kScalesInPairs = false;
 constexpr int kRegisterRows = 8;
 
 // Processors with AMX do. Earlier Intel ones are slowed by a security fix, and AMD's use microcode.
@@ -18,6 +19,9 @@ constexpr bool kGathersQuickly = true;
 constexpr bool kGathersQuickly = false;
 #endif
 constexpr int kMostGatheredEntries = kGathersQuickly ? 2048 : 256;
+
+// Zen 4 is quickest with two.
+constexpr unsigned kPrefetchRuns = kGathersQuickly ? 4 : 2;
 
 // Zen 4 is quickest left alone on one run. Intel's processors have not been timed that way.
 KT_INLINE bool hardware_prefetches_floats() { return __builtin_cpu_is("amd"); }
@@ -57,6 +61,11 @@ KT_INLINE Words look_up(const ByteTable& table, Words indices) {
 
 KT_INLINE Words repeat_byte(Words value, int byte) {
   return Words(_mm512_shuffle_epi8(__m512i(value), __m512i(lane_starts() + byte * 0x01010101)));
+}
+
+KT_INLINE Words byte_pair(Words value, int low, int high) {
+  const Words order = (lane_starts() + low + (high << 16)) | 0x80008000;
+  return Words(_mm512_shuffle_epi8(__m512i(value), __m512i(order)));
 }
 
 // The word that holds each entry. A permute chooses among 64 entries, and index bits among
@@ -101,12 +110,15 @@ KT_INLINE void add_quad_products(Ints& sum, Words codes, const uint8_t* inputs) 
 template <int kMaxCode, bool kScaled, int kWords, int kTokens>
 KT_INLINE void add_group_dots(Ints (&sums)[kTokens], const Words (&codes)[kWords], Ints scale,
                               const uint8_t* inputs, size_t stride) {
+  const uint8_t* rows[kTokens];
+  KT_UNROLL
+  for (int t = 0; t < kTokens; ++t) rows[t] = t ? afresh(rows[t - 1] + stride) : inputs;
   Ints dots[kTokens] = {};
   KT_UNROLL
   for (int w = 0; w < kWords; ++w) {
     KT_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      add_quad_products(kScaled ? dots[t] : sums[t], codes[w], inputs + t * stride + 4 * w);
+      add_quad_products(kScaled ? dots[t] : sums[t], codes[w], rows[t] + 4 * w);
     }
   }
   if constexpr (kScaled) {

@@ -6,8 +6,14 @@
 namespace kt {
 namespace {
 
+// Whether `add_group_dots` takes a scale in both halves of a lane, and not as the whole lane.
+constexpr bool kScalesInPairs = false;
+
 // Rows of input whose accumulators fit in registers together.
 constexpr int kRegisterRows = 4;
+
+// A core reads several runs of memory side by side faster than it reads one.
+constexpr unsigned kPrefetchRuns = 4;
 
 // Whether one token reads floats faster with no prefetch of ours, and in how many runs at once.
 constexpr bool hardware_prefetches_floats() { return false; }
@@ -66,6 +72,11 @@ KT_INLINE Words repeat_byte(Words value, int byte) {
   return (value >> 8 * byte & 0xFF) * 0x01010101;
 }
 
+// Each lane's bytes number `low` and `high`, as two 16-bit integers.
+KT_INLINE Words byte_pair(Words value, int low, int high) {
+  return (value >> 8 * low & 0xFF) | (value >> 8 * high & 0xFF) << 16;
+}
+
 // Word w of each lane's entry goes to out[w].
 template <int kWords>
 void load_entries(const uint32_t (*table)[kWords], const uint32_t* indices, Words* out) {
@@ -96,7 +107,7 @@ KT_INLINE Ints add_pair_products(Ints sum, Words a, Words b) {
 template <int kMaxCode, bool kScaled, int kWords, int kTokens>
 KT_INLINE void add_group_dots(Ints (&sums)[kTokens], const Words (&codes)[kWords], Ints scale,
                               const uint8_t* inputs, size_t stride) {
-  using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
+  using Signed = SignedShorts;
   for (int t = 0; t < kTokens; ++t) {
     Ints dot{};
     for (int w = 0; w < kWords; ++w) {

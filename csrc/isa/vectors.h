@@ -17,6 +17,7 @@ using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+using SignedShorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 // One narrow value per lane.
 using LaneShorts = uint16_t __attribute__((vector_size(2 * kLanes)));
@@ -33,6 +34,13 @@ KT_INLINE T load(const void* from) {
 template <class T>
 KT_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+// The same pointer, of which the compiler then knows nothing. It would otherwise keep dozens of
+// addresses and loaded vectors for later, on the stack, which is dearer than making them again.
+KT_INLINE const uint8_t* afresh(const uint8_t* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
 }
 
 // The first `count` lanes, which may be more than a vector holds; the rest are `fill`.

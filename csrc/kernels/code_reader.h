@@ -30,11 +30,23 @@ class CodeReader {
     }
   }
 
+  // The scale as `add_group_dots` takes it.
+  KT_INLINE Ints multiplier(int group) const {
+    if constexpr (kScalesInPairs && kShape.groups > 1)
+      return Ints(scales_of(source_, group, group));
+    return scale(group);
+  }
+
   // All loads come before any store, so the compiler can share the work that words have in common.
   KT_INLINE void read(int group, Words (&codes)[kShape.group_words]) const {
+    Source source = source_;
+    // With 16 registers, loading a word again is cheaper than keeping it for a later group.
+    if constexpr (kLanes < 16 && kShape.groups > 1) {
+      static_cast<Block&>(source) = {afresh(source.data + 4 * source.first_row), 0};
+    }
     Words unpacked[kShape.group_words];
     KT_UNROLL
-    for (int w = 0; w < kShape.group_words; ++w) unpacked[w] = source_.codes(group, w);
+    for (int w = 0; w < kShape.group_words; ++w) unpacked[w] = source.codes(group, w);
     KT_UNROLL
     for (int w = 0; w < kShape.group_words; ++w) codes[w] = unpacked[w];
   }
@@ -74,6 +86,10 @@ class CodeReader<Source> {
   }
 
   KT_INLINE Ints scale(int group) const { return scales_[group]; }
+
+  KT_INLINE Ints multiplier(int group) const {
+    return kScalesInPairs ? Ints(pair_of(scales_[group], scales_[group])) : scales_[group];
+  }
 
   KT_INLINE void read(int group, Words (&codes)[kShape.group_words]) const {
     Words unpacked[kShape.group_words];

@@ -35,10 +35,9 @@ struct BlockTerms {
       KT_UNROLL
       for (int p = 0; p < kShape.group_pairs; ++p) {
         if constexpr (kShape.has_min) {
-          offsets[p] = pair_of(source.min(2 * p), source.min(2 * p + 1));
+          offsets[p] = mins_of(source, 2 * p, 2 * p + 1);
         } else {
-          offsets[p] = Words(Shorts(pair_of(source.scale(2 * p), source.scale(2 * p + 1))) *
-                             uint16_t{kShape.bias});
+          offsets[p] = Words(Shorts(scales_of(source, 2 * p, 2 * p + 1)) * uint16_t{kShape.bias});
         }
       }
     }
@@ -79,15 +78,15 @@ void stream_integer_strip(const StripProduct& product) {
   for (int b = 0; b < reader.blocks; ++b) {
     for (int part = 0; part < kParts; ++part) {
       const Source source{reader.block(b, part * kLanes)};
+      const uint8_t* inputs = afresh(product.inputs + b * kShape.columns);
       Ints dots[kTokens] = {};
       const CodeReader groups(source);
       groups.for_each_group([&](int g) __attribute__((always_inline)) {
-        reader.template prefetch_part<kParts * kShape.groups>(b, part * kShape.groups + g);
+        reader.template prefetch_part<kShape.groups, kParts>(b, part, g);
         Words codes[kShape.group_words];
         groups.read(g, codes);
         add_group_dots<kShape.max_code, (kShape.groups > 1)>(
-            dots, codes, groups.scale(g),
-            product.inputs + b * kShape.columns + g * kShape.group_columns, stride);
+            dots, codes, groups.multiplier(g), inputs + g * kShape.group_columns, stride);
       });
       BlockTerms<kShape> terms;
       terms.read(source);
@@ -162,9 +161,8 @@ void unpack_integer_strip(const StripProduct& product) {
         const Source source{reader.block(first + b, part * kLanes)};
         const CodeReader groups(source);
         groups.for_each_group([&](int g) __attribute__((always_inline)) {
-          reader.template prefetch_part<kParts * kShape.groups>(first + b,
-                                                                part * kShape.groups + g);
-          span[b].scales[g] = groups.scale(g);
+          reader.template prefetch_part<kShape.groups, kParts>(first + b, part, g);
+          span[b].scales[g] = groups.multiplier(g);
           groups.read(g, span[b].codes[g]);
         });
         span[b].terms.read(source);

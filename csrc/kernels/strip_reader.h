@@ -1,14 +1,13 @@
 // Walks the blocks of a strip, and meanwhile prefetches the strip that comes next.
 #pragma once
 
+#include <utility>
+
 #include "formats/block.h"
 #include "kernels/strip_product.h"
 
 namespace kt {
 namespace {
-
-// A core reads several runs of memory side by side faster than it reads one.
-constexpr unsigned kPrefetchRuns = 4;
 
 KT_INLINE void prefetch_line(const uint8_t* line) { __builtin_prefetch(line, 0, 2); }
 
@@ -28,17 +27,26 @@ class StripReader {
     return {strip_ + index * kBlockBytes, first_row};
   }
 
-  // Prefetches as much of the next strip as one of a block's kParts. Callers spread these over the
-  // work on a block, as a burst would fill the miss queue and stall.
-  template <unsigned kParts>
-  KT_INLINE void prefetch_part(unsigned block, unsigned part) const {
-    constexpr size_t kBytes = (kBlockBytes + kParts - 1) / kParts;
-    const unsigned turn = block * kParts + part;
-    const unsigned run_turns = (blocks * kParts + kPrefetchRuns - 1) / kPrefetchRuns;
-    const uint8_t* from =
-        next_ + (turn % kPrefetchRuns * run_turns + turn / kPrefetchRuns) * kBytes;
+  // Prefetches as much of the next strip as one of kParts, in one of kPasses over a block. Callers
+  // spread these over the work on a block, as a burst would fill the miss queue and stall.
+  template <unsigned kParts, unsigned kPasses>
+  KT_INLINE void prefetch_part(size_t block, size_t pass, unsigned part) const {
+    constexpr size_t kTurns = kParts * kPasses, kBytes = (kBlockBytes + kTurns - 1) / kTurns;
+    const size_t run_turns = (blocks * kTurns + kPrefetchRuns - 1) / kPrefetchRuns;
+    const size_t passes = block * kPasses + pass, turn = passes * kParts + part;
+    // If a pass takes whole rounds of the runs, a constant `part` is only a displacement.
+    const auto [round, run] =
+        kParts % kPrefetchRuns ? std::pair{turn / kPrefetchRuns, turn % kPrefetchRuns}
+                               : std::pair{passes * (kParts / kPrefetchRuns) + part / kPrefetchRuns,
+                                           size_t{part % kPrefetchRuns}};
+    const uint8_t* from = next_ + (run * run_turns + round) * kBytes;
     KT_UNROLL
     for (size_t at = 0; at < kBytes; at += 64) prefetch_line(from + at);
+  }
+
+  template <unsigned kParts>
+  KT_INLINE void prefetch_part(size_t block, unsigned part) const {
+    prefetch_part<kParts, 1>(block, 0, part);
   }
 
   const int blocks;
