@@ -109,13 +109,14 @@ def dry_runner(monkeypatch, tiny_granite):
         launched.append((self._graphs is not None, len(step.chunks), step.tokens))
         return list
 
-    def decode(self, stage, batch, x):
+    def decode(self, stage, batch, x, is_decode):
         return torch.full((len(x), models.VOCABULARY), float(len(x)), device=x.device)
 
     monkeypatch.setattr(runner, "MOST_CAPTURED_TOKENS", 12)
     monkeypatch.setattr(runner, "check_kernels", lambda *_: None)
     monkeypatch.setattr(runner.Runner, "launch", launch)
-    monkeypatch.setattr(runner.Runner, "_decode", decode)
+    monkeypatch.setattr(runner.Runner, "_run_captured", decode)
+    monkeypatch.setattr(runner.Runner, "_run_padded", lambda *_: None)
     flags = {"max_batch_size": 13, "chunk_size": 100, "max_model_len": 48}
     model = Watched(monkeypatch, tiny_granite, "gpu", **flags).llm._engine.model
     monkeypatch.setattr(runner.Runner, "_try_largest_step", try_largest)

@@ -8,6 +8,7 @@ from ktserve.kvcache.groups import FullGroup
 from ktserve.kvcache.store import PrefixStore
 from ktserve.scheduler.requests import Sampling
 from ktserve.scheduler.sequence import Sample
+from ktserve.scheduler.short_steps import ShortSteps
 from ktserve.scheduler.speculation.head import HeadDrafter
 from ktserve.scheduler.speculation.speculator import Speculator
 from tests.stand_in import VOCABULARY, Oracle, StandIn, alone, request
@@ -57,6 +58,7 @@ def test_random_traffic(seed):
         cost=(lambda tokens: 10 + tokens) if has_drafts else float,
         speculator=speculator,
     )
+    model.scheduler._short_steps = ShortSteps(min(chunk, 16), 3) if seed % 3 == 0 else None
     stems = [words(rng.random(), 170) for _ in range(3)]
     arrivals = [
         request(

@@ -20,8 +20,9 @@ from ktserve.operators.base import Mixer
 from ktserve.planning.machine import probe
 from ktserve.planning.plan import log_plan
 from ktserve.planning.split_search import plan_model
+from ktserve.runner.launched import Launched
 from ktserve.runner.logits_processors import Matchers
-from ktserve.runner.runner import Launched, Runner
+from ktserve.runner.runner import Runner
 from ktserve.runner.speculation import make_speculator
 from ktserve.runner.trials import first_page_steps
 from ktserve.scheduler.requests import UNENFORCEABLE, Generate, Output
@@ -54,6 +55,7 @@ class Engine:
             plan.sequences,
             steps_are_costly=self._runner.streams_experts,
             speculator=make_speculator(self.model, self._runner.mtp),
+            short_steps=self._runner.short_steps,
         )
         self._running: deque[tuple[Step, Launched]] = deque()  # Oldest first.
         self._is_pipelining = False

@@ -12,7 +12,7 @@ LATENT_TOKENS = 256
 # Layers whose activations are far wider than the residual stream take a step in pieces this long.
 PIECE_TOKENS = 2048
 _EXPANDED_BYTES = 160 << 20
-# The largest decode batch that is replayed from a CUDA graph.
+# The most tokens in a step that is replayed from a CUDA graph.
 MOST_CAPTURED_TOKENS = 64
 # Streamed prefill copies experts through a ring of this many segments.
 RING_SEGMENTS = 6
@@ -35,6 +35,11 @@ class GpuSizes:
     def most_decode_tokens(self) -> int:
         """Steps up to this size go assignment by assignment, and larger ones expert by expert."""
         return max(16, min(self.decode_tokens, MOST_CAPTURED_TOKENS))
+
+
+def short_step_sizes(chunk_tokens: int) -> range:
+    """The graphs for steps with a few prompt tokens. They keep their memory, so chunks bound it."""
+    return range(16, min(MOST_CAPTURED_TOKENS, chunk_tokens // 8) + 1, 16)
 
 
 def expanded_bytes(heads: int, width: int, context: int) -> int:

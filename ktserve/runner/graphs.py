@@ -1,4 +1,4 @@
-"""Decode steps, captured for some batch sizes. A step is padded to the next of them."""
+"""Steps of single-token rows, captured for some sizes. A step is padded to the next of them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,7 +21,7 @@ def bucket_sizes(most: int) -> list[int]:
 
 
 class DecodeGraphs:
-    """Each stage captures its own layers, for batches of up to `most`.
+    """Each stage captures its own layers, for each of `sizes`.
 
     A graph keeps the memory of its inputs and outputs for good, and logits are large. So all sizes
     share one buffer for each, and what a replay returns lasts only until the next.
@@ -31,12 +31,13 @@ class DecodeGraphs:
         self,
         model: LoadedModel,
         selections: SharedSelections,
-        most: int,
+        sizes: Sequence[int],
         run: Callable[[Stage, Batch, torch.Tensor], torch.Tensor],
+        out_width: int,
     ) -> None:
-        self._stages, self._run = model.stages, run
+        self._stages, self._run, self.sizes = model.stages, run, list(sizes)
         self._replays: dict[int, Replay] = {}
-        config, gpus = model.plan.meta_model.config, model.runtime.gpus.values()
+        most, gpus = max(sizes, default=0), model.runtime.gpus.values()
 
         def buffer(stage: Stage, width: int) -> torch.Tensor:
             return torch.zeros(most, width, dtype=torch.float32, device=stage.kernels.device)
@@ -45,7 +46,7 @@ class DecodeGraphs:
             buffer(stage, model.trunk.width_before(stage.units[0]) + selections.columns(stage))
             for stage in model.stages[1:]
         ]
-        widths = [x.shape[1] for x in self._inputs] + [config.vocab_size]
+        widths = [x.shape[1] for x in self._inputs] + [out_width]
         # The CPU captures only its own kernels, which a copy is not.
         self._outputs = [
             buffer(stage, width) if stage.kernels in gpus else None
@@ -60,7 +61,7 @@ class DecodeGraphs:
         return min((size for size in self._replays if size >= rows), default=None)
 
     def replay(self, size: int) -> torch.Tensor:
-        """The logits of the step that was uploaded last."""
+        """The output of the step that was uploaded last."""
         return self._replays[size]()
 
     def capture(self, batches: Sequence[Batch]) -> None:

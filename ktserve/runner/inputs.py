@@ -31,6 +31,20 @@ class Packed(NamedTuple):
         self.values[start : start + len(rows)] = array("i", rows)
 
 
+def single_token_rows(chunks: Sequence[Chunk]) -> list[Chunk]:
+    """The same tokens, each as a sequence that continues the one before, as drafts do."""
+    if all(chunk.end - chunk.start == 1 for chunk in chunks):
+        return [chunk if chunk.logits else chunk._replace(logits=1) for chunk in chunks]
+    rows = []
+    for sequence, start, end, _, _, source_row, states, drafts in chunks:
+        read, write, snapshot, snapshot_after = states
+        for done, at in enumerate(range(start, end), 1):
+            own = StateSlots(read, write, snapshot if done == snapshot_after else -1, 1)
+            rows.append(Chunk(sequence, at, at + 1, 1, True, source_row, own, drafts))
+            read = write
+    return rows
+
+
 def pack(chunks: Sequence[Chunk], windows: Sequence[int], padding: int = 0) -> Packed:
     """`windows` name the KV cache's groups.
 
@@ -92,15 +106,13 @@ class InputBuffer:
         for_group = tokens + sequences * (pages_for(context) + 1) + 3 * _ALIGNMENT
         size = 4 * tokens + 5 * sequences + 7 * _ALIGNMENT + len(windows) * for_group
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
-        # One is filled while the copy from the other may still be waiting its turn.
-        pinned = device.type == "cuda"
-        self._staged = [torch.zeros(size, dtype=torch.int32, pin_memory=pinned) for _ in range(2)]
 
     def upload(self, packed: Packed) -> None:
-        self._staged.reverse()
-        staged = self._staged[0][: len(packed.values)]
+        # torch reuses pinned memory only once the copy from it is done.
+        count = len(packed.values)
+        staged = torch.empty(count, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         staged.numpy()[:] = packed.values
-        self._buffer[: len(staged)].copy_(staged, non_blocking=True)
+        self._buffer[:count].copy_(staged, non_blocking=True)
 
     def batch(self, packed: Packed) -> Batch:
         """Its tensors hold whatever was uploaded last."""

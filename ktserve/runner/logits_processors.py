@@ -13,7 +13,7 @@ from ktserve.runner.penalties import Penalties
 from ktserve.scheduler.grammars import LIMITS, reason_of
 from ktserve.scheduler.requests import UNENFORCEABLE, Generate
 from ktserve.scheduler.sequence import Chunk, Sequence
-from ktserve.weights.vocabulary import load_tokenizer
+from ktserve.weights.vocabulary import tokenizer_json
 
 _NO_CHANGES = np.zeros((0, 3), np.float32)
 
@@ -81,7 +81,7 @@ class Matchers:
         self._vocabulary = vocabulary
         self._thread = ThreadPoolExecutor(1)
         # Read now, as the files may have been replaced by the time of the first grammar.
-        self._source = self._thread.submit(_read_tokenizer, folder, trust_remote_code)
+        self._source = self._thread.submit(tokenizer_json, folder, trust_remote_code)
         self._tokenizers: dict[tuple[int, ...], llguidance.LLTokenizer] = {}
 
     def start(self, request: Generate) -> Future[llguidance.LLMatcher]:
@@ -99,8 +99,3 @@ class Matchers:
         if matcher.is_error():
             raise ValueError(reason_of(matcher))
         return matcher
-
-
-def _read_tokenizer(folder: Path, trust_remote_code: bool) -> tuple[str, int]:
-    loaded = load_tokenizer(folder, trust_remote_code)
-    return loaded.backend_tokenizer.to_str(), len(loaded)

@@ -1,6 +1,6 @@
 """Runs steps on the loaded model."""
 
-from collections.abc import Callable
+import timeit
 from functools import partial
 from typing import Any
 
@@ -8,14 +8,17 @@ import torch
 
 from ktserve.errors import one_line
 from ktserve.kernels.batch import Batch
-from ktserve.kernels.sizes import HEAD_ROWS, MOST_CAPTURED_TOKENS
+from ktserve.kernels.sizes import HEAD_ROWS, MOST_CAPTURED_TOKENS, short_step_sizes
 from ktserve.loading.loader import LoadedModel, Stage
 from ktserve.logs import Progress, log
 from ktserve.operators import MoEBlock, NgramMixer
+from ktserve.operators.base import Mixer
 from ktserve.runner.draws import Result, draw_step, score_prompt
 from ktserve.runner.graphs import DecodeGraphs, bucket_sizes
 from ktserve.runner.images import ImageInputs, has_image_tokens, start_images
-from ktserve.runner.inputs import InputBuffer, Packed, pack
+from ktserve.runner.inputs import InputBuffer, Packed, pack, single_token_rows
+from ktserve.runner.launched import Launched
+from ktserve.runner.mtp import rows_for_logits
 from ktserve.runner.ngrams import fetch_ngrams
 from ktserve.runner.pipeline import Pipeline
 from ktserve.runner.selftest import check_kernels
@@ -24,32 +27,12 @@ from ktserve.runner.speculation import make_head_runner
 from ktserve.runner.trials import blank_step, largest_step
 from ktserve.scheduler.requests import Sampling
 from ktserve.scheduler.sequence import Chunk, Sample, Step
+from ktserve.scheduler.short_steps import ShortSteps
 
 # A step captured on the CPU keeps all its activations, and larger batches hide Python's cost.
 MOST_CAPTURED_ON_CPU = 8
 # Between them these reach every tile size.
 _WARM_UP_LENGTHS = (12, 24, 100, 600)
-
-
-class Launched:
-    """A step whose forward pass is queued, unless that needs the last step's tokens on the host.
-
-    Its draw does need them, for penalties and grammars. So `resume` queues the rest once the
-    scheduler has finished that step, and before the next one is launched.
-    """
-
-    def __init__(self, rest: Callable[[], Result]) -> None:
-        self._rest = rest
-        self._result: Result | None = None
-
-    @torch.inference_mode()
-    def resume(self) -> Result:
-        self._result = self._result or self._rest()
-        return self._result
-
-    def __call__(self) -> list[Sample]:
-        """Waits for its samples."""
-        return (self._result or self.resume())()
 
 
 class Runner:
@@ -65,7 +48,11 @@ class Runner:
             getattr(block, "is_hash", False) and block.kernels is not model.kernels
             for block in plan.meta_model.operators(MoEBlock)
         )
-        sizes = (self._windows, plan.chunk_tokens, plan.rows, plan.context_tokens)
+        self._on_gpus = all(stage.kernels in self._gpus for stage in model.stages)
+        takes_rows = all(mixer.verifies_drafts for mixer in plan.meta_model.operators(Mixer))
+        self._short_sizes = short_step_sizes(plan.chunk_tokens * (self._on_gpus and takes_rows))
+        rows = max([plan.rows, *self._short_sizes])
+        sizes = (self._windows, plan.chunk_tokens, rows, plan.context_tokens)
         devices = {model.kernels, *(stage.kernels for stage in model.stages)}
         self._inputs = {kernels: InputBuffer(kernels.device, *sizes) for kernels in devices}
         # The last step's tokens, and then an MTP head's guesses.
@@ -73,9 +60,13 @@ class Runner:
         self.images: ImageInputs | None = None  # Until `prepare` has started a tower.
         self._selections = SharedSelections(model)
         self._graphs: DecodeGraphs | None = None
+        # These end before the head, as few of their rows need logits.
+        self._short_graphs: DecodeGraphs | None = None
+        self.short_steps: ShortSteps | None = None
         self._has_outgrown_graphs = False
         self.mtp = make_head_runner(model, self._pack, self._inputs[model.kernels], self._sampled)
-        self._final_states: dict[int, torch.Tensor] = {}  # Where each graph leaves the MTP head's.
+        # Where each graph leaves the MTP head's, by whether it only decodes and by its size.
+        self._final_states: dict[tuple[bool, int], torch.Tensor] = {}
         last_layer = plan.meta_model.config.num_hidden_layers
         with_layers = (s for s in model.stages if s.units[0] <= last_layer and s.units[-1] > 0)
         # How many steps of prompts can run at once.
@@ -85,8 +76,7 @@ class Runner:
     @property
     def overlaps(self) -> bool:
         """Whether launching a decode step returns before the step is done."""
-        on_gpus = all(stage.kernels in self._gpus for stage in self._model.stages)
-        return bool(self._graphs) and on_gpus and not self._routes_by_ids_later
+        return bool(self._graphs) and self._on_gpus and not self._routes_by_ids_later
 
     @property
     def streams_experts(self) -> bool:
@@ -120,7 +110,8 @@ class Runner:
             lengths += [length for length in _WARM_UP_LENGTHS if length <= longest]
         steps = [blank_step(plan, [length]) for length in lengths]
         with_extras = Sampling(logit_bias={0: 1.0}, logprobs=1, prompt_logprobs=1)
-        steps.append(blank_step(plan, [min(HEAD_ROWS, longest)], with_extras))
+        scored = min(HEAD_ROWS if self._gpus else 2, longest)
+        steps.append(blank_step(plan, [scored], with_extras))
         # An image's tokens may have an attention kernel of their own.
         if self.images and plan.images and plan.images.gpu_tokens and longest > 1:
             steps.append(blank_step(plan, [2], images=[self.images.blank_image()]))
@@ -131,25 +122,56 @@ class Runner:
         check_kernels(self._model, progress)
 
     def _capture_decode_steps(self, progress: Progress) -> None:
-        plan = self._model.plan
+        plan, config = self._model.plan, self._model.plan.meta_model.config
         most = min(MOST_CAPTURED_TOKENS if self._gpus else MOST_CAPTURED_ON_CPU, plan.rows)
-        graphs = DecodeGraphs(self._model, self._selections, most, self._decode)
-        sizes = bucket_sizes(most)
-        progress.begin("capturing decode steps", len(sizes))
+        sizes, short = bucket_sizes(most), self._short_sizes
+        progress.begin("capturing decode steps", len(short) + len(sizes))
         # Largest first, so that the others reuse its memory.
-        for size in reversed(sizes):
-            step = blank_step(plan, [1] * size)
-            if self._gpus:
-                self.launch(step)()
-            packed = self._begin(step.chunks, padding=0, replayed=True)
-            packed = packed._replace(has_drafts=1 < size <= plan.draft_rows)
+        run = partial(self._run_captured, is_decode=False)
+        graphs = DecodeGraphs(self._model, self._selections, short, run, config.hidden_size)
+        short_graphs = graphs if short and self._capture(graphs, False, progress) else None
+        run = partial(self._run_captured, is_decode=True)
+        graphs = DecodeGraphs(self._model, self._selections, sizes, run, config.vocab_size)
+        self._graphs = graphs if self._capture(graphs, True, progress) else None
+        if short_graphs:
+            self._short_graphs, self.short_steps = short_graphs, ShortSteps(short[-1])
+            self._time_short_steps(short[-1])
+
+    def _capture(self, graphs: DecodeGraphs, is_decode: bool, progress: Progress) -> bool:
+        plan, stages = self._model.plan, self._model.stages
+        for size in reversed(graphs.sizes):
+            # Padding needs no state slots, and few experts.
+            chunks = blank_step(plan, [1]).chunks
+            # Eagerly first, as every kernel must be loaded before one of them spins.
+            if any(hybrid.handoff for hybrid in self._hybrids.values()):
+                self._run_padded(chunks, size, is_decode)
+            packed = self._begin(chunks, size - 1, replayed=True)
+            packed = packed._replace(has_drafts=not is_decode or 1 < size <= plan.draft_rows)
             try:
-                graphs.capture([self._inputs[s.kernels].batch(packed) for s in self._model.stages])
+                graphs.capture([self._inputs[stage.kernels].batch(packed) for stage in stages])
             except RuntimeError as error:
-                log.warning("Decode runs eagerly, as capturing it failed: %s", one_line(error))
-                return
+                kind = "Decode" if is_decode else "A short prompt"
+                log.warning("%s runs eagerly, as capturing it failed: %s", kind, one_line(error))
+                return False
             progress.advance()
-        self._graphs = graphs
+        return True
+
+    def _run_padded(self, chunks: list[Chunk], size: int, with_head: bool) -> None:
+        packed = self._begin(chunks, size - len(chunks), replayed=False)
+        hidden = self._model.trunk(self._inputs[self._model.kernels].batch(packed))
+        (self._model.head(hidden) if with_head else hidden)[0, 0].item()
+
+    def _time_short_steps(self, most: int) -> None:
+        """Where each step pays for its experts, a prompt is better off whole."""
+        plan = self._model.plan
+        if self.streams_experts or most >= plan.context_tokens:
+            return
+        replayed, eager = (
+            min(timeit.repeat(partial(self._try, blank_step(plan, [tokens])), number=1, repeat=2))
+            for tokens in (most, most + 1)
+        )
+        self.short_steps = ShortSteps(most, max(1, int(eager / replayed)))
+        log.debug("%d tokens take %.1f ms replayed, %.1f eager", most, 1e3 * replayed, 1e3 * eager)
 
     def _try_largest_step(self, progress: Progress) -> None:
         """Once graphs have taken their memory, so that a GPU with too little runs out now."""
@@ -170,7 +192,7 @@ class Runner:
 
     def pipelines(self, step: Step) -> bool:
         """Whether the step should start a pipeline, so that others can follow it."""
-        return self._pipeline is not None and not step.is_decode
+        return self._pipeline is not None and not (step.is_decode or self._bucket_for(step))
 
     @torch.inference_mode()
     def launch(self, step: Step, pipelined: bool = False) -> Launched:
@@ -180,7 +202,7 @@ class Runner:
             done = self._pipeline.submit(partial(self._run_pipelined, step, packed))
             return Launched(lambda: done.result)
         size = self._bucket_for(step)
-        padding = size - len(step.chunks) if size else 0
+        padding = size - step.tokens if size else 0
         packed = self._begin(step.chunks, padding, replayed=size is not None)
         forward = partial(self._forward, step, packed, size)
         if not self._ngrams:
@@ -195,12 +217,20 @@ class Runner:
 
     def _forward(self, step: Step, packed: Packed, size: int | None) -> torch.Tensor:
         """The logits of the chunks that sample."""
-        if self._graphs and size:
+        if self._graphs and size and step.is_decode:
             logits = self._graphs.replay(size)[: len(step.chunks)]
             if self.mtp:
-                self.mtp.keep(step.chunks, self._final_states[size])
+                self.mtp.keep(step.chunks, self._final_states[True, size])
             return logits
-        batch = self._inputs[self._model.kernels].batch(packed)
+        inputs = self._inputs[self._model.kernels]
+        if self._short_graphs and size:
+            hidden = self._short_graphs.replay(size)[: step.tokens]
+            if not self.mtp:
+                return self._head(step, rows_for_logits(step, hidden))
+            inputs.upload(packed := self._pack(step.chunks))
+            states = self._final_states[False, size][: step.tokens]
+            return self._head(step, self.mtp.follow(step, inputs.batch(packed), hidden, states))
+        batch = inputs.batch(packed)
         self._fill_awaited_tokens(batch)
         return self._logits(step, batch, self._model.trunk(batch))
 
@@ -219,7 +249,12 @@ class Runner:
             hybrid.rest()
 
     def _bucket_for(self, step: Step) -> int | None:
-        if not (self._graphs and step.is_decode) or has_image_tokens(step.chunks):
+        if not self._graphs or has_image_tokens(step.chunks):
+            return None
+        if not step.is_decode:
+            spans = (range(chunk.start, chunk.end) for chunk in step.chunks)
+            if self._short_graphs and self.short_steps and self.short_steps.holds(spans):
+                return self._short_graphs.bucket_for(step.tokens)
             return None
         size = self._graphs.bucket_for(len(step.chunks))
         if size is None and self._gpus and not self._has_outgrown_graphs:
@@ -231,14 +266,14 @@ class Runner:
             )
         return size
 
-    def _pack(self, chunks: list[Chunk], padding: int = 0) -> Packed:
+    def _pack(self, chunks: list[Chunk], padding: int = 0, as_rows: bool = False) -> Packed:
         if self.mtp:  # It needs every token's final state.
             chunks = [chunk._replace(logits=chunk.end - chunk.start) for chunk in chunks]
-        packed = pack(chunks, self._windows, padding)
+        packed = pack(single_token_rows(chunks) if as_rows else chunks, self._windows, padding)
         return self.images.add_to(packed, chunks) if self.images else packed
 
     def _begin(self, chunks: list[Chunk], padding: int, replayed: bool) -> Packed:
-        packed = self._pack(chunks, padding)
+        packed = self._pack(chunks, padding, as_rows=replayed)
         if self.mtp and not replayed:
             self.mtp.wait()
         for inputs in self._inputs.values():
@@ -256,15 +291,17 @@ class Runner:
         x = self._model.trunk.run(units, batch, self._selections.unpack(stage, batch, x))
         return self._selections.pack(stage, batch, x)
 
-    def _decode(self, stage: Stage, batch: Batch, x: torch.Tensor) -> torch.Tensor:
+    def _run_captured(
+        self, stage: Stage, batch: Batch, x: torch.Tensor, is_decode: bool
+    ) -> torch.Tensor:
         if stage is self._model.stages[0]:
             self._fill_awaited_tokens(batch)
         x = self._run_stage(stage, batch, x)
         if stage is not self._model.stages[-1]:
             return x
         if self.mtp:
-            self._final_states[len(x)] = self.mtp.model_states(x)
-        return self._model.head(x)
+            self._final_states[is_decode, len(x)] = self.mtp.model_states(x)
+        return self._model.head(x) if is_decode else x
 
     def _run_pipelined(self, step: Step, packed: Packed, stage: Stage, x: Any) -> Any:
         """The input of the next stage or, from the last, the samples."""
@@ -288,9 +325,12 @@ class Runner:
                 gpu.fill_awaited_tokens(batch.token_ids, self._sampled)
 
     def _logits(self, step: Step, batch: Batch, hidden: torch.Tensor) -> torch.Tensor:
-        """Those of the chunks that sample."""
         if self.mtp:
             hidden = self.mtp.follow(step, batch, hidden, self.mtp.model_states(hidden))
+        return self._head(step, hidden)
+
+    def _head(self, step: Step, hidden: torch.Tensor) -> torch.Tensor:
+        """The logits of the chunks that sample, from the rows of all that want any."""
         parts = hidden.split([chunk.logits for chunk in step.chunks])
         for chunk, rows in zip(step.chunks, parts, strict=True):
             if chunk.logits > chunk.samples:

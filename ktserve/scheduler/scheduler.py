@@ -1,5 +1,6 @@
 """Decides which tokens each step computes, under one token budget."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from ktserve.kvcache.manager import KvCacheManager
 from ktserve.scheduler.allowance import Allowance
 from ktserve.scheduler.requests import Generate, Output
 from ktserve.scheduler.sequence import Chunk, Sample, Sequence, Step
+from ktserve.scheduler.short_steps import ShortSteps
 from ktserve.scheduler.speculation.speculator import Speculator
 from ktserve.scheduler.waiting import WaitingQueue
 
@@ -36,13 +38,14 @@ class Scheduler:
         steps_are_costly: bool = False,
         clock: Callable[[], float] = time.perf_counter,
         speculator: Speculator | None = None,
+        short_steps: ShortSteps | None = None,
     ) -> None:
         self.cache, self.speculator = cache, speculator
         self._queue = WaitingQueue(cache, max_sequences, steps_are_costly)
         self.waiting = self._queue.sequences
         self.running: list[Sequence] = []
         self._chunk_tokens, self._max_sequences = chunk_tokens, max_sequences
-        self._steps_are_costly = steps_are_costly
+        self._steps_are_costly, self._short_steps = steps_are_costly, short_steps
         # Open streams get a token each step, so cheap steps are kept shorter while there are any.
         shorter = min(chunk_tokens, max(128, chunk_tokens // 4))
         self._shared_chunk_tokens = chunk_tokens if steps_are_costly else shorter
@@ -92,6 +95,8 @@ class Scheduler:
         # Streams that passed a long prompt have their allowance, and do not shorten its steps too.
         is_shared = outline.ends.keys() - (allowance.passing if allowance else ())
         outline.budget = self._shared_chunk_tokens if is_shared else self._chunk_tokens
+        if self._short_steps and not pipelined:
+            outline.budget = self._short_steps.budget(decoding, self._prompts()) or outline.budget
         if not (allowance and self._serve_short_requests(outline, allowance)):
             self._add_prompts(outline)
         if pipelined and len(outline.ends) == decoding:
@@ -134,6 +139,12 @@ class Scheduler:
                 progress.cached_tokens = sequence.cached_tokens
                 outputs.append(progress)
         return outputs
+
+    def _prompts(self) -> Iterator[range]:
+        """The positions still to compute, of the prompts that the batch has room for."""
+        yield from (range(s.computed, len(s.tokens)) for s in self.running if s.uncomputed > 1)
+        for each in itertools.islice(self.waiting, self._max_sequences - len(self.running)):
+            yield range(len(each.tokens) - self._queue.uncached(each), len(each.tokens))
 
     def _with_room(self, drafts: list[Chunk]) -> Iterator[Chunk]:
         """Nobody is preempted for a draft."""
