@@ -1,13 +1,18 @@
 """Steps of a few prompt tokens, replayed as single-token rows, give what eager steps give."""
 
 import pytest
+import torch
 
+from ktserve.kernels.references import relative_error
+from ktserve.kvcache.sizes import SCRATCH
+from ktserve.operators.base import Mixer
 from ktserve.runner import runner
 from ktserve.scheduler.short_steps import ShortSteps
 from tests import models
 from tests.devices import on_a_gpu
 from tests.models import random_tokens
 from tests.stand_in import StandIn, request
+from tests.stream_heads import write_with_head
 from tests.stream_models import write_stream_model
 from tests.test_runner import GREEDY, assert_right, tiny
 from tests.test_scheduler import words
@@ -56,6 +61,21 @@ def test_on_a_gpu(monkeypatch, tmp_path, family, gpu_experts):
     eager = count_eager_steps(llm)
     assert_right(model, *conversations(llm))
     assert not eager
+
+
+@pytest.mark.parametrize("device", ["cpu", *on_a_gpu("gpu")])
+def test_an_mtp_head_gets_every_tokens_state(monkeypatch, tmp_path, device):
+    model, keys = write_with_head(tmp_path, "qwen4-exp"), []
+    for sizes in ([], [16]):
+        monkeypatch.setattr(runner, "short_step_sizes", lambda _, sizes=sizes: sizes)
+        llm = Watched(monkeypatch, model, device, cpu_infer=1, speculation="mtp").llm
+        eager = count_eager_steps(llm)
+        llm.generate([random_tokens(0, 11)], max_tokens=1, **GREEDY)
+        assert len(eager) == (not sizes)
+        mixer = llm._engine.model.plan.meta_model.operators(Mixer, with_head=True)[-1]
+        keys.append(mixer.paged_tensors()[0][SCRATCH + 1 :].view(torch.float16).float())
+    assert keys[0].any()
+    assert relative_error(*keys) <= (1e-2 if device == "gpu" else 0)
 
 
 @pytest.mark.parametrize(

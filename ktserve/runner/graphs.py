@@ -53,10 +53,6 @@ class DecodeGraphs:
             for stage, width in zip(model.stages, widths, strict=True)
         ]
 
-    @property
-    def sizes(self) -> list[int]:
-        return list(self._replays)
-
     def bucket_for(self, rows: int) -> int | None:
         return min((size for size in self._replays if size >= rows), default=None)
 
