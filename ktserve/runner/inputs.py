@@ -23,7 +23,6 @@ class Packed(NamedTuple):
     values: "array[int]"
     sections: list[slice]
     spans: list[range]
-    has_drafts: bool
     images: ImageRows | None = None
 
     def set_angle_rows(self, first_token: int, rows: range) -> None:
@@ -82,7 +81,7 @@ def pack(chunks: Sequence[Chunk], windows: Sequence[int], padding: int = 0) -> P
             pages.append(SCRATCH)
             page_starts.append(len(pages))
         sections += [slots, page_starts]
-    packed = Packed(array("i"), [], spans + [range(1)] * padding, bool(chunks[-1].drafts))
+    packed = Packed(array("i"), [], spans + [range(1)] * padding)
     # Pages come last because only their number varies between steps of one size.
     for section in (*sections, pages):
         packed.values.extend([0] * (-len(packed.values) % _ALIGNMENT))
@@ -133,5 +132,4 @@ class InputBuffer:
             other_groups=dict(zip(self._windows[1:], others, strict=True)),
             shifted_rows=angle_rows,
             images=packed.images,
-            has_drafts=packed.has_drafts,
         )

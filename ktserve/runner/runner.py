@@ -146,7 +146,6 @@ class Runner:
             if any(hybrid.handoff for hybrid in self._hybrids.values()):
                 self._run_padded(chunks, size, is_decode)
             packed = self._begin(chunks, size - 1, replayed=True)
-            packed = packed._replace(has_drafts=not is_decode or 1 < size <= plan.draft_rows)
             try:
                 graphs.capture([self._inputs[stage.kernels].batch(packed) for stage in stages])
             except RuntimeError as error:
