@@ -16,7 +16,7 @@ _capture = runner.Runner._capture_decode_steps
 
 def _capture_without_trials(self, progress):
     """Each size's first run is there to compile its kernels."""
-    with mock.patch.object(self, "launch"):
+    with mock.patch.object(self, "_run_padded"):
         _capture(self, progress)
 
 

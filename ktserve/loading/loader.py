@@ -17,7 +17,7 @@ from ktserve.experts.disk import ExpertFiles, is_read_in_place
 from ktserve.experts.homes import Homes
 from ktserve.experts.store import ExpertStore
 from ktserve.kernels.matrices import ExpertShape
-from ktserve.kernels.sizes import GpuSizes
+from ktserve.kernels.sizes import GpuSizes, short_step_sizes
 from ktserve.logs import Progress, gibibytes, log
 from ktserve.operators import Experts, SandwichTrunk, Trunk
 from ktserve.operators.base import KernelOperator
@@ -187,7 +187,7 @@ def _open_gpu(name: str, plan: Plan, cpu: CpuDevice) -> "CudaDevice":
     sizes = GpuSizes(
         limit=budget.limit,
         matrices=budget.matrices,
-        decode_tokens=plan.sequences,
+        decode_tokens=max([plan.sequences, *short_step_sizes(plan.chunk_tokens)]),
         top_k=getattr(plan.meta_model.config, "num_experts_per_tok", None) or 1,
     )
     gpu = CudaDevice(torch.device(name), cpu, sizes)
