@@ -17,13 +17,14 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import gguf
-
 from benchmarks import report
 from benchmarks.synthetic import Shape, write_model
 from ktserve.kernels.cpu.extension import choose_isa, native
 from ktserve.llm import LLM
+from ktserve.weights.formats import OWN_FORMATS
 
+# The last two are repacked while loading. MXFP8 has no GGUF type.
+_FORMATS = [*(name for name in native.formats() if name not in OWN_FORMATS), "NVFP4", "F8_E4M3"]
 _NEW_TOKENS, _VOCABULARY = 64, 512
 _JOBS = ((512, 1), (1, _NEW_TOKENS))
 # A virtual machine hands freed memory back to its host for some seconds after llama-bench ends,
@@ -59,7 +60,7 @@ def _compare(file: Path, arguments: argparse.Namespace) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama_bench", required=True)
-    parser.add_argument("--formats", nargs="+", default=native.formats())
+    parser.add_argument("--formats", nargs="+", choices=_FORMATS, default=_FORMATS)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
@@ -69,7 +70,7 @@ def main() -> None:
     report.print_heading(
         "Format", *(f"{n}, {c}" for n in ("512 tokens", "1 token") for c in columns)
     )
-    for name in (name for name in arguments.formats if hasattr(gguf.GGMLQuantizationType, name)):
+    for name in arguments.formats:
         shape = Shape(layers=2, heads=2, kv_heads=1, vocabulary=_VOCABULARY, expert_format=name)
         with tempfile.TemporaryDirectory() as folder:
             file = write_model(Path(folder), shape)
