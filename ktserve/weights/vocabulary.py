@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import transformers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as splitters
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ktserve.errors import StartupError
 from ktserve.files import read_text
@@ -24,6 +22,10 @@ _TURN_ENDS |= {"<|eot_id|>", "<|eom_id|>", "<turn|>", "<|tool_response>"}
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     """transformers' tokenizer. Kimi's comes as code, so its ranks are read here instead."""
+    # Imported late, so that the engine gets its settings sooner.
+    import transformers
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
     if (folder / "tokenizer.json").is_file():
         # A family's own class would keep the vocabulary and rebuild the rest from its own code.
         return transformers.TokenizersBackend.from_pretrained(folder)
