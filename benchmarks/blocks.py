@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from ktserve.weights.decoding import decode
+from ktserve.weights.decoding import E4M3, decode
 from ktserve.weights.formats import FORMATS, OWN_FORMATS
 
 # Byte offsets of a block's half-precision factor and, if it has one, the factor of its mins.
@@ -36,6 +36,8 @@ def random_rows(
     block_columns, block_bytes = FORMATS[format_name].columns, FORMATS[format_name].bytes
     if block_columns == 1:
         values = rng.standard_normal((rows, columns), dtype=np.float32) * deviation + mean
+        if format_name == "F8_E4M3":
+            return _to_fp8(values)
         return gguf.quantize(values, gguf.GGMLQuantizationType[format_name]).view(np.uint8)
     count = rows * columns // block_columns
     words = rng.integers(0, 2**64, -(-count * block_bytes // 8), dtype=np.uint64)
@@ -43,6 +45,11 @@ def random_rows(
 
     if FORMATS[format_name].row_factor_bytes:
         return _with_row_factors(rng, blocks.reshape(rows, -1, block_bytes), format_name, deviation)
+
+    if format_name == "NVFP4":
+        # Its codes have a deviation of 2.9.
+        blocks[:, :4] = _to_fp8(rng.uniform(0.8, 1.2, (count, 4)) * deviation / 2.9)
+        return blocks.reshape(rows, -1)
 
     def sample(*factors: float) -> np.ndarray:
         some = blocks[:256].copy()
@@ -60,6 +67,11 @@ def random_rows(
         factors = [factor, factor * ratio + mean / sample(0, 1).mean()]
     _set_factors(blocks, format_name, [factor * jitter for factor in factors])
     return blocks.reshape(rows, -1)
+
+
+def _to_fp8(values: np.ndarray) -> np.ndarray:
+    codes = np.searchsorted((E4M3[:126] + E4M3[1:127]) / 2, np.abs(values))
+    return (codes | (values < 0) << 7).astype(np.uint8)
 
 
 def _with_row_factors(

@@ -21,7 +21,9 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.blocks import random_rows
-from ktserve.weights.gguf_files import Reader
+from ktserve.weights.file_pages import file_offset
+from ktserve.weights.formats import FORMATS, GGUF_TYPES
+from ktserve.weights.gguf_files import read_gguf
 from ktserve.weights.recipes import gets_more_bits
 
 # Every embedding has this mean, through which a router row can favour its expert for all tokens.
@@ -30,6 +32,7 @@ EMBEDDING_MEAN = 0.5
 SKEW = 1.07
 # Larger tensors repeat their rows. Those of experts do so sooner, out of step with the experts.
 _MOST_DISTINCT_ROWS, _MOST_DISTINCT_EXPERT_ROWS = 299_992, 19_014
+_TYPE_NUMBERS: dict[str, Any] = {block.name: number for number, block in GGUF_TYPES.items()}
 _END = "<|endoftext|>"
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
@@ -108,10 +111,9 @@ def write_model(folder: Path, shape: Shape, skewed: bool = False) -> Path:
 def write_tensors(writer: gguf.GGUFWriter, tensors: list[Tensor]) -> None:
     end, spans = 0, []
     for name, format_name, sizes, _, _ in tensors:
-        kind = gguf.GGMLQuantizationType[format_name]
-        byte_shape = gguf.quant_shape_to_byte_shape(sizes, kind)
-        size = math.prod(byte_shape)
-        writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), size, kind)
+        size = math.prod(sizes[:-1]) * FORMATS[format_name].row_bytes(sizes[-1])
+        # Unless it is told of unsigned bytes, the writer takes a type that it does not know.
+        writer.add_tensor_info(name, sizes, np.dtype(np.int8), size, _TYPE_NUMBERS[format_name])
         spans.append(slice(end, end + size))
         end += writer.ggml_pad(size, writer.data_alignment)
     writer.write_header_to_file()
@@ -153,13 +155,13 @@ def on_every_cpu(work: Callable[[Any], object], items: Iterable[Any]) -> None:
 def set_routing(file: Path, skew: float) -> None:
     """Rewrites the routers in place, so that one file serves every workload. 0 is uniform."""
     rng = np.random.default_rng(1)
-    for tensor in Reader(file, "r+").tensors:
+    for tensor in read_gguf([file])[1].values():
         if tensor.name.endswith("ffn_gate_inp.weight"):
-            experts, hidden = tensor.data.shape
+            experts, hidden = tensor.shape
             rows = rng.standard_normal((experts, hidden)) * hidden**-0.5
             favours = rng.standard_normal((experts, 1)) * skew
             rows += favours / (hidden * EMBEDDING_MEAN) - rows.mean(axis=1, keepdims=True)
-            tensor.data[:] = rows
+            np.memmap(file, np.float32, "r+", file_offset(tensor) or 0, rows.shape)[:] = rows
 
 
 def write_tokenizer(folder: Path, size: int) -> list[str]:
