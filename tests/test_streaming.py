@@ -5,7 +5,8 @@ import threading
 import pytest
 import torch
 
-from ktserve.experts import streaming
+from ktserve.errors import EngineError
+from ktserve.experts import handoff, streaming
 from ktserve.experts.rates import Rates
 from tests.devices import HAS_GPU, random_floats
 from tests.test_hybrid import HIDDEN, Rig
@@ -47,6 +48,15 @@ def test_a_failure_of_the_cpu_frees_the_gpu_and_fails_the_step(monkeypatch, with
     monkeypatch.setattr(rig.cpu, "capture", lambda _: lambda: 1 / 0)
     run_layer(rig, 0, [0, 1, 2]).cpu()
     with pytest.raises(ZeroDivisionError):
+        rig.hybrid.check()
+
+
+def test_a_cpu_that_never_answers_ends_the_step_with_an_error(monkeypatch, without_tiles):
+    rig = Rig(monkeypatch, 0, SLOW_PCIE)
+    monkeypatch.setattr(handoff, "PATIENCE_POLLS", 50)
+    monkeypatch.setattr(rig.cpu, "capture", lambda _: lambda: None)
+    run_layer(rig, 0, [0, 1, 2]).cpu()
+    with pytest.raises(EngineError, match="stopped answering"):
         rig.hybrid.check()
 
 

@@ -13,6 +13,8 @@ import torch
 
 from ktserve.devices.cpu import CpuDevice
 from ktserve.devices.pinning import pinned_zeros
+from ktserve.errors import EngineError
+from ktserve.experts import handoff
 from ktserve.kernels.gpu.moe.decode import add_up
 from ktserve.kernels.gpu.moe.flags import await_flag
 from ktserve.kernels.matrices import ExpertLayer
@@ -29,13 +31,14 @@ class CpuShare:
         self._thread = ThreadPoolExecutor(1, initializer=self._pin)
         self._buffers: list[torch.Tensor] = []
         self._fetched = self._device.Event()
-        # The number of the latest share to have ended.
-        self._flag, self._number = pinned_zeros([1, 1], torch.int32, device), 0
+        # The number of the latest share to have ended, and whether a wait has expired.
+        self._flag, self._expired = (pinned_zeros([1, 1], torch.int32, device) for _ in range(2))
+        self._number = 0
         self._running: Future[float] | None = None
         self._failure: Exception | None = None
         # Compiled now, as the CPU may get no share until a request is waiting.
         row = torch.zeros(1, hidden, device=device)
-        await_flag(self._flag, 0)
+        self._await()
         add_up(row[:, None], row)
 
     def _pin(self) -> None:
@@ -81,12 +84,16 @@ class CpuShare:
     def add_to(self, sums: torch.Tensor, expected_seconds: float) -> torch.Tensor:
         if self._running and expected_seconds > _MOST_POLLED_SECONDS:
             wait([self._running])
-        await_flag(self._flag, self._number)
+        self._await()
         return add_up(sums[:, None], self._out)
+
+    def _await(self) -> None:
+        await_flag(self._flag, self._number, handoff.PATIENCE_POLLS, self._expired)
 
     def join(self) -> float | None:
         """When the share was ready, if one was started since the last call."""
         running, self._running = self._running, None
+        self.check()
         ready_at = running.result() if running else None
         self.check()
         return ready_at
@@ -94,3 +101,5 @@ class CpuShare:
     def check(self) -> None:
         if self._failure:
             raise self._failure
+        if self._expired.item():
+            raise EngineError("the CPU experts stopped answering the GPU")

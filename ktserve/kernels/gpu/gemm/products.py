@@ -1,53 +1,145 @@
-"""The inner loop of linears and experts with many tokens."""
+"""The inner loop of linears and experts with many tokens, and the form of its inputs."""
 
 import torch
 import triton
 import triton.language as tl
 
-from ktserve.kernels.gpu.quant.formats import (
-    weight_tile,
+from ktserve.kernels.gpu.gemm.operands import (
+    in_operand_order,
+    in_row_order,
+    is_hopper,
+    load_places,
+    operand,
+    padded,
 )
-from ktserve.kernels.matrices import MatrixShape
+from ktserve.kernels.gpu.gemm.tilings import Tiling, is_exact
+from ktserve.kernels.gpu.quant.fields import as_float
+from ktserve.kernels.gpu.quant.formats import weight_tile
+from ktserve.kernels.matrices import MatrixShape, round_up
 
-# A tile product covers this many rows of a matrix.
-TILE_ROWS = 128
+_ROUNDED = torch.float32 if triton.knobs.runtime.interpret else torch.bfloat16
 
 
 def operand_dtype(shape: MatrixShape) -> torch.dtype:
-    """What tensor cores multiply in. F16 and F32 weights would lose bits as bfloat16."""
-    exact = shape.format.name in ("F16", "F32") or triton.knobs.runtime.interpret
-    return torch.float32 if exact else torch.bfloat16
+    """What tensor cores multiply in."""
+    return torch.float32 if is_exact(shape) else _ROUNDED
 
 
-def tile_options(tokens: float, dtype: torch.dtype) -> dict[str, int]:
-    """For products with about this many tokens. Each choice is one more kernel to compile."""
-    if dtype == torch.float32:
-        return {"TOKENS": 32, "num_warps": 8, "num_stages": 4}
-    width = 128 if tokens > 128 else 64
-    return {"TOKENS": width, "num_warps": width // 16, "num_stages": 3}
+@triton.jit(do_not_specialize=["tokens"])
+def _prepare_inputs(
+    x: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    columns: tl.tensor,
+    ORDER: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    column, width = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :], padded(columns, ORDER)
+    values = tl.load(x + token * columns + column, (token < tokens) & (column < columns), other=0.0)
+    values = in_operand_order(values.to(out.dtype.element_ty), ORDER)
+    tl.store(out + token * width + column, values, (token < tokens) & (column < width))
+
+
+def empty_inputs(count: int, columns: int, tiling: Tiling, device: torch.device) -> torch.Tensor:
+    dtype = torch.float32 if tiling.is_exact else _ROUNDED
+    return torch.empty(count, round_up(columns, tiling.order or 1), dtype=dtype, device=device)
+
+
+def prepare_inputs(x: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+    """Rounded, in operand order and padded with zeros, unless the tiling is exact."""
+    (count, columns), x = x.shape, x.contiguous()
+    if tiling.is_exact:
+        return x
+    out = empty_inputs(count, columns, tiling, x.device)
+    _prepare_inputs[-(-count // 16), -(-columns // 256)](
+        x, out, count, columns, tiling.order, 16, 256
+    )
+    return out
 
 
 @triton.jit
-def tile_product(
+def finish_dots() -> None:
+    """Ends each turn of a pipelined loop whose dots have a left operand computed in registers.
+
+    On Hopper, Triton 3.6 lets the next turn overwrite those while the tensor cores still read them.
+    """
+    if is_hopper():
+        tl.inline_asm_elementwise(
+            "wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def _weights(
     matrix: tl.tuple,
+    strips: tl.tensor,
+    places: tl.tuple,
+    columns: tl.tensor,
+    first: tl.tensor,
+    FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    ROWS: tl.constexpr = TILING.rows
+    WIDTH: tl.constexpr = TILING.width
+    if not TILING.is_exact:
+        tile = operand(matrix, strips, places, columns, first, FORMAT, WIDTH, DTYPE)
+    elif FORMAT == "F32":
+        # Its strips are plain [column][row] arrays.
+        at = 16 * first + tl.arange(0, 16 * WIDTH)[None, :]
+        words = tl.load(matrix[0] + (strips[:, None] * 16 * columns + at), at < 16 * columns, 0)
+        by_column = tl.reshape(as_float(words), (ROWS // 16, WIDTH, 16))
+        tile = tl.reshape(tl.permute(by_column, (0, 2, 1)), (ROWS, WIDTH))
+    else:
+        by_row = tl.reshape(tl.broadcast_to(strips[:, None], (ROWS // 16, 16)), (ROWS,))
+        rows = by_row, tl.arange(0, ROWS) % 16
+        tile = weight_tile(matrix, rows, columns, first, FORMAT, WIDTH, DTYPE)
+    return tile
+
+
+@triton.jit
+def tile_products(
+    matrices: tl.tuple,
     rows_left: tl.tensor,
     x: tl.tensor,
     x_rows: tl.tensor,
     columns: tl.tensor,
     FORMAT: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> tl.tensor:
-    """out[r][t] = sum over c of matrix[r][c] * x[x_rows[t]][c], on tensor cores.
+    SECOND_FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
+) -> tl.tuple:
+    """out[r][t] = sum over c of matrix[r][c] * x[x_rows[t]][c], for one matrix or two.
 
-    Rows past the matrix's last strip repeat that strip.
+    `x` is from prepare_inputs. Rows past the matrix's last strip repeat that strip.
     """
     DTYPE: tl.constexpr = x.dtype.element_ty
-    WIDTH: tl.constexpr = 32 if tl.float32 == DTYPE else 64
-    rows = tl.minimum(tl.arange(0, ROWS) // 16, (rows_left - 1) // 16), tl.arange(0, ROWS) % 16
+    ROWS: tl.constexpr = TILING.rows
+    WIDTH: tl.constexpr = TILING.width
+    ORDER: tl.constexpr = 0 if TILING.is_exact else WIDTH
+    strips = tl.minimum(tl.arange(0, ROWS // 16), (rows_left - 1) // 16)
     span = tl.arange(0, WIDTH)[:, None]
-    inputs = x + x_rows.to(tl.int64)[None, :] * columns + span
+    inputs = x + x_rows.to(tl.int64)[None, :] * padded(columns, ORDER) + span
     sums = tl.zeros((ROWS, x_rows.shape[0]), tl.float32)
+    second_sums, places = sums, load_places(matrices[0], FORMAT, WIDTH)
+    if SECOND_FORMAT is not None:
+        second_places = load_places(matrices[1], SECOND_FORMAT, WIDTH)
+    # Or ptxas makes every dot wait for the one before.
+    tl.assume(columns > 0)
     for first in range(0, columns, WIDTH):
-        weights = weight_tile(matrix, rows, columns, first, FORMAT, WIDTH, DTYPE)
-        sums = tl.dot(weights, tl.load(inputs + first, first + span < columns, other=0.0), sums)
-    return sums
+        if ORDER:
+            values = tl.load(inputs + first)
+        else:
+            values = tl.load(inputs + first, first + span < columns, other=0.0)
+        weights = _weights(matrices[0], strips, places, columns, first, FORMAT, TILING, DTYPE)
+        sums = tl.dot(weights, values, sums)
+        if SECOND_FORMAT is not None:
+            weights = _weights(
+                matrices[1], strips, second_places, columns, first, SECOND_FORMAT, TILING, DTYPE
+            )
+            second_sums = tl.dot(weights, values, second_sums)
+        finish_dots()
+    if ORDER:
+        sums, second_sums = in_row_order(sums), in_row_order(second_sums)
+    return sums, second_sums

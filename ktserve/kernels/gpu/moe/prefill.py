@@ -12,7 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ktserve.kernels.gpu.gemm.products import TILE_ROWS, operand_dtype, tile_options, tile_product
+from ktserve.kernels.gpu.gemm.operands import in_operand_order, padded
+from ktserve.kernels.gpu.gemm.products import empty_inputs, prepare_inputs, tile_products
+from ktserve.kernels.gpu.gemm.tilings import expert_tilings
 from ktserve.kernels.gpu.moe.decode import (
     activate,
     add_up,
@@ -23,6 +25,9 @@ from ktserve.kernels.gpu.moe.decode import (
 from ktserve.kernels.gpu.quant.codebooks import codebooks_on
 from ktserve.kernels.gpu.quant.formats import strip_at
 from ktserve.kernels.matrices import ExpertShape
+
+# All tiles add to this many columns of the output before the next ones, so those stay in L2.
+_BAND_ROWS = 512
 
 
 @triton.jit(do_not_specialize=["assignments"])
@@ -95,20 +100,32 @@ def _activate_tiles(
     ACTIVATION: tl.constexpr,
     GATE_FORMAT: tl.constexpr,
     UP_FORMAT: tl.constexpr,
-    ROWS: tl.constexpr,
-    TOKENS: tl.constexpr,
+    TILING: tl.constexpr,
+    DOWN_ORDER: tl.constexpr,
 ) -> None:
+    """`inner` is left as prepare_inputs would leave it for the down matrix."""
+    ROWS: tl.constexpr = TILING.rows
+    TOKENS: tl.constexpr = TILING.tokens
     address, places, real = _read_tile(tiles, first_tile, TOKENS)
     if address == 0:
         return
     tokens, first = tl.load(order + places) // TOP_K, tl.program_id(0) * ROWS
-    strips = strip_at(address, codebooks, first // 16, HIDDEN, GATE_FORMAT)
-    gate = tile_product(strips, INNER - first, x, tokens, HIDDEN, GATE_FORMAT, ROWS)
-    strips = strip_at(address + UP_OFFSET, codebooks, first // 16, HIDDEN, UP_FORMAT)
-    up = tile_product(strips, INNER - first, x, tokens, HIDDEN, UP_FORMAT, ROWS)
+    matrices = (
+        strip_at(address, codebooks, first // 16, HIDDEN, GATE_FORMAT),
+        strip_at(address + UP_OFFSET, codebooks, first // 16, HIDDEN, UP_FORMAT),
+    )
+    gate, up = tile_products(
+        matrices, INNER - first, x, tokens, HIDDEN, GATE_FORMAT, UP_FORMAT, TILING
+    )
     row = first + tl.arange(0, ROWS)[:, None]
     activations = activate(gate, up, address, row, INNER, BIASES, ACTIVATION)
-    tl.store(inner + places[None, :] * INNER + row, activations, real[None, :] & (row < INNER))
+    activations = tl.where(row < INNER, activations, 0.0).to(inner.dtype.element_ty)
+    column, width = first + tl.arange(0, ROWS)[None, :], padded(INNER, DOWN_ORDER)
+    tl.store(
+        inner + places[:, None] * width + column,
+        in_operand_order(tl.trans(activations), DOWN_ORDER),
+        real[:, None] & (column < width),
+    )
 
 
 @triton.jit(do_not_specialize=["first_tile"])
@@ -126,15 +143,18 @@ def _project_tiles(
     DOWN_OFFSET: tl.constexpr,
     BIASES: tl.constexpr,
     FORMAT: tl.constexpr,
-    ROWS: tl.constexpr,
-    TOKENS: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
+    ROWS: tl.constexpr = TILING.rows
+    TOKENS: tl.constexpr = TILING.tokens
     address, places, real = _read_tile(tiles, first_tile, TOKENS)
     if address == 0:
         return
-    first = tl.program_id(0) * ROWS
+    first = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * ROWS
+    if first >= HIDDEN:
+        return
     strips = strip_at(address + DOWN_OFFSET, codebooks, first // 16, INNER, FORMAT)
-    sums = tile_product(strips, HIDDEN - first, inner, places, INNER, FORMAT, ROWS)
+    sums, _ = tile_products((strips,), HIDDEN - first, inner, places, INNER, FORMAT, None, TILING)
     assignments, row = tl.load(order + places)[None, :], first + tl.arange(0, ROWS)[:, None]
     if BIASES:
         sums += load_biases(address + BIASES, row, 2 * INNER, HIDDEN)
@@ -162,16 +182,15 @@ class SortedAssignments:
         self._order = ids.new_empty(ids.numel())
         self._spans = ids.new_empty(2, count, dtype=torch.int32)
         _sort_assignments[(count,)](ids, ids.numel(), self._order, self._spans, 4096, num_warps=8)
-        self._x = x.to(torch.promote_types(operand_dtype(shape.gate), operand_dtype(shape.up)))
-        self._inner = x.new_empty(ids.numel(), shape.gate.rows, dtype=operand_dtype(shape.down))
+        self._first, self._down = expert_tilings(shape, ids.numel() / count, x.device)
+        self._x = prepare_inputs(x, self._first)
+        self._inner = empty_inputs(ids.numel(), shape.gate.rows, self._down, x.device)
         self.out = torch.zeros_like(x)
-        widest = torch.promote_types(self._x.dtype, self._inner.dtype)
-        self._options = tile_options(ids.numel() / count, widest)
 
     def run_all(self, addresses: torch.Tensor, count: int) -> None:
         """Runs the `count` experts whose address is not 0."""
         # No expert has more than one tile that is not full.
-        most = len(self._order) // self._options["TOKENS"] + min(count, len(self._order))
+        most = len(self._order) // self._first.tokens + min(count, len(self._order))
         self._list_tiles(most, None, addresses)
         self._run_tiles(0, most)
 
@@ -179,7 +198,7 @@ class SortedAssignments:
         self, groups: Sequence[np.ndarray], addresses: np.ndarray, counts: np.ndarray
     ) -> None:
         """Groups list experts. Each has its address when its group runs, and a count of uses."""
-        tiles_of, experts = -(-counts // self._options["TOKENS"]), np.concatenate(groups)
+        tiles_of, experts = -(-counts // self._first.tokens), np.concatenate(groups)
         self._group_tiles = np.cumsum([0, *(tiles_of[group].sum() for group in groups)]).tolist()
         # An even width keeps the second row aligned.
         table = np.full((2, len(addresses) + len(addresses) % 2), -1, dtype=np.int64)
@@ -196,25 +215,26 @@ class SortedAssignments:
         experts, self._tiles = self._spans.shape[1], addresses.new_empty(count, 3)
         _list_tiles[(count,)](
             *(self._spans, turns, addresses, self._tiles),
-            *(experts, triton.next_power_of_2(experts), self._options["TOKENS"]),
+            *(experts, triton.next_power_of_2(experts), self._first.tokens),
             num_warps=1,
         )
 
     def _run_tiles(self, first: int, end: int) -> None:
         shape, hidden, width = self._shape, self._shape.down.rows, self._shape.gate.rows
-        _activate_tiles[triton.cdiv(width, TILE_ROWS), end - first](
+        _activate_tiles[-(-width // self._first.rows), end - first](
             codebooks_on(self.out.device),
             *(self._tiles, first, self._order, self._x, self._inner, hidden, width, self._top_k),
             *(shape.offsets[1], bias_offset(shape), tuple(shape.activation)),
-            *(shape.gate.format.name, shape.up.format.name, TILE_ROWS),
-            **self._options,
+            *(shape.gate.format.name, shape.up.format.name, self._first, self._down.order),
+            **self._first.options,
         )
-        _project_tiles[triton.cdiv(hidden, TILE_ROWS), end - first](
+        band = min(hidden, _BAND_ROWS)
+        _project_tiles[-(-band // self._down.rows), end - first, -(-hidden // band)](
             codebooks_on(self.out.device),
             *(self._tiles, first, self._order, self._inner, self._weights, self.out),
             *(hidden, width, self._top_k, shape.offsets[2], bias_offset(shape)),
-            *(shape.down.format.name, TILE_ROWS),
-            **self._options,
+            *(shape.down.format.name, self._down),
+            **self._down.options,
         )
 
 

@@ -20,7 +20,9 @@ NIBBLE_WORDS = {
     "MXFP4": _words(gguf.quants.MXFP4.kvalues, 12),
 }
 
-_TABLES = {name: codebook(name) for name in CODEBOOKS}
+# The array begins with the words 0 to 31, for ranges that must come from a load (operands.py).
+_TABLES = {"range": np.arange(32, dtype=np.int32).view(np.uint8)}
+_TABLES |= {name: codebook(name) for name in CODEBOOKS}
 _SIZES = (table.size // 4 for table in _TABLES.values())
 STARTS = dict(zip(_TABLES, itertools.accumulate(_SIZES, initial=0), strict=False))
 

@@ -3,6 +3,9 @@
 A `block` is a matrix's address, the block's offset from it in words, the row within the strip, and
 the address of the codebooks. Offsets, rows and indices may be tensors that broadcast together.
 Field offsets are those of the block in a file.
+
+A fifth part, the row again, asks for short fields to be cut from words, as Triton loads nothing
+narrower ahead of time.
 """
 
 import triton
@@ -13,15 +16,20 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def word(block: tl.tuple, offset: tl.tensor) -> tl.tensor:
-    words, at, row, _ = block
-    return tl.load(words + (at + 4 * offset + row))
+    return tl.load(block[0] + (block[1] + 4 * offset + block[2]))
 
 
 @triton.jit
 def short_field(block: tl.tuple, offset: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    words, at, row, _ = block
+    words, at, row = block[0], block[1], block[2]
     SIZE: tl.constexpr = DTYPE.primitive_bitwidth // 8
-    return tl.load(words.to(tl.pointer_type(DTYPE)) + (4 // SIZE * at + 16 // SIZE * offset + row))
+    if len(block) == 5:
+        several = tl.load(words + (at + 4 * offset + row * SIZE // 4)) >> (block[4] * 8 * SIZE & 31)
+        field = several.to(tl.int16 if SIZE == 2 else tl.int8).to(DTYPE, bitcast=True)
+    else:
+        fields = words.to(tl.pointer_type(DTYPE))
+        field = tl.load(fields + (4 // SIZE * at + 16 // SIZE * offset + row))
+    return field
 
 
 @triton.jit

@@ -103,6 +103,20 @@ def unpack(
     """`row` is a strip, counted from the matrix's pointer, and a row within it."""
     block = _locate(matrix, row, columns, group, FORMAT)
     g = group % (block_columns(FORMAT) // group_columns(FORMAT))
+    return unpack_block(matrix, row, columns, block, g, w, FORMAT)
+
+
+@triton.jit
+def unpack_block(
+    matrix: tl.tuple,
+    row: tl.tuple,
+    columns: tl.tensor,
+    block: tl.tuple,
+    g: tl.tensor,
+    w: tl.tensor,
+    FORMAT: tl.constexpr,
+) -> tl.tuple:
+    """The same for group `g` of a block that has been located."""
     if _is_repacked(FORMAT):
         codes, scale, offset = repacked(block, g, w, FORMAT)
     elif block_columns(FORMAT) <= 64:
