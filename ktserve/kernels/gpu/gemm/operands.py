@@ -126,7 +126,7 @@ def operand(
         if block_columns(FORMAT) < WIDTH:
             group = tl.minimum(group + _words(FORMAT, WIDTH)[0], columns // GROUP - 1)
         for bit in tl.static_range(6, 8):
-            if WIDTH <= 1 << bit and 1 << bit < block_columns(FORMAT):
+            if 1 << bit >= WIDTH and 1 << bit < block_columns(FORMAT):
                 # A branch between constants is the one way to bring a scalar in.
                 if first & (1 << bit):
                     later = tl.full(g.shape, (1 << bit) // GROUP, tl.int32)
