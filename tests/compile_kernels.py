@@ -89,7 +89,7 @@ def launch_experts():
         mailbox = handoff.Handoff(cpu, store, slots, limits, np.array(pinned), [0, 0, 1])
         mailbox.submit(0, x[:1], ids[:1], ids[:1].float(), polled=True)
         mailbox.finish(polled=True)
-    await_flag(ids.int(), 0)
+    await_flag(ids.int(), 0, 1, ids.int())
     limited = Activation(1.702, 0.0, 7.0, 7.0, 1.0)
     clamped = dataclasses.replace(layer.shape, has_biases=True, activation=limited)
     for tokens in (1, 17):

@@ -12,6 +12,8 @@ LATENT_TOKENS = 256
 # Layers whose activations are far wider than the residual stream take a step in pieces this long.
 PIECE_TOKENS = 2048
 _EXPANDED_BYTES = 160 << 20
+# A linear may hold this much of its weights unpacked, for each token of a step.
+UNPACKED_BYTES_PER_TOKEN = 8 << 10
 # The most tokens in a step that is replayed from a CUDA graph.
 MOST_CAPTURED_TOKENS = 64
 # Streamed prefill copies experts through a ring of this many segments.

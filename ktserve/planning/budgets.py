@@ -9,7 +9,7 @@ import torch
 
 from ktserve.experts.homes import Homes
 from ktserve.kernels.matrices import ExpertShape, MatrixShape
-from ktserve.kernels.sizes import HEAD_ROWS
+from ktserve.kernels.sizes import HEAD_ROWS, UNPACKED_BYTES_PER_TOKEN
 from ktserve.kvcache.sizes import pool_pages
 from ktserve.operators import Experts, StreamTrunk
 from ktserve.operators.base import KernelOperator, Mixer
@@ -168,6 +168,7 @@ class Costs:
             lasting = max(each.lasting_bytes(tokens) for each in operators)
             self._widest[device, tokens] = passing + lasting
         row = 20 * config.hidden_size + 2 * self._more_streams
+        row += UNPACKED_BYTES_PER_TOKEN * (device != "cpu")
         activations = tokens * row + self._widest[device, tokens]
         # The allocator cannot always reuse a freed block for a tensor of another size.
         return activations * 3 // 2
