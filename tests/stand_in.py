@@ -70,11 +70,12 @@ class StandIn:
         cost=float,
         costly=False,
         speculator=None,
+        least_stored_state=0,
         draw=lambda checksum, position: checksum % VOCABULARY,
     ):
         in_flight = 3 * chunk if ahead == "pipeline" else chunk
         pools = {window: pool_pages(window, tokens, batch, in_flight) for window in windows}
-        self.cache = KvCacheManager(pools, slots, store)
+        self.cache = KvCacheManager(pools, slots, store, True, least_stored_state)
         self.scheduler = Scheduler(self.cache, chunk, batch, costly, lambda: self.now, speculator)
         self.add, self.store = self.scheduler.add, store
         self._windows, self._ahead, self._cost = windows, ahead, cost

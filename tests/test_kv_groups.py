@@ -85,3 +85,21 @@ def test_windows_that_were_only_passed_displace_nothing_in_the_store():
     model.run(request(0, words(0, 500)))
     model.run(request(1, words(1, 2000)))
     assert model.run(request(2, words(0, 500))) == [496]
+
+
+def test_streams_that_fill_the_states_pool_store_no_snapshot_twice():
+    model = StandIn(4096, 512, 4, slots=12, store=PrefixStore(1 << 20))
+    model.run(*(request(n, words(n, 32), 200) for n in range(4)))
+    # Only those of the prompts had to make room.
+    assert 0 < model.saved <= 4
+    turn = request(9, words(0, 32) + alone(request(0, words(0, 32), 200)))
+    assert model.run(turn) == [224]
+
+
+def test_a_state_that_is_quicker_to_compute_again_is_not_stored():
+    model = StandIn(4096, 512, 1, slots=4, store=PrefixStore(1 << 20), least_stored_state=100)
+    prompts = [words(n, length) for n, length in enumerate([90, 130, 30, 31, 32, 33])]
+    for n, prompt in enumerate(prompts):
+        model.run(request(n, prompt))
+    assert model.saved == 1
+    assert [model.run(request(9 + n, prompts[n])) for n in range(2)] == [[0], [112]]

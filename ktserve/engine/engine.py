@@ -49,8 +49,10 @@ class Engine:
         self._runner = Runner(self.model)
         self._runner.prepare(progress)
         self.limits = self._find_limits()
+        pools = plan.pool_pages, plan.state_slots
+        least_stored_state = self._mover.least_stored_state if self._mover else 0
         self.scheduler = Scheduler(
-            KvCacheManager(plan.pool_pages, plan.state_slots, self.store, settings.prefix_caching),
+            KvCacheManager(*pools, self.store, settings.prefix_caching, least_stored_state),
             plan.chunk_tokens,
             plan.sequences,
             steps_are_costly=self._runner.streams_experts,
@@ -105,6 +107,7 @@ class Engine:
         errors = self._admit_prepared()
         outputs = []
         if self._running or self._launch():
+            self._settle_saves()
             self._launch_ahead()
             step, launched = self._running.popleft()
             outputs = self.scheduler.finish(step, launched())
@@ -134,9 +137,11 @@ class Engine:
     def save_prefixes(self, is_wanted: Callable[[], bool]) -> None:
         """While idle, copies to disk what a restart would lose, for as long as `is_wanted()`."""
         if self._mover and self.store and (disk := self.store.disk):
+            self._mover.settle()
             sizes = self._mover.entry_bytes
             for moves in moves_to_disk(self.scheduler.cache, disk, sizes, is_wanted):
                 self._mover.move(moves)
+                self._mover.settle()
 
     def _admit_prepared(self) -> list[Output]:
         if self._preparing and self.scheduler.idle:
@@ -160,6 +165,7 @@ class Engine:
 
     def _launch(self) -> bool:
         """Whether there was a step to launch."""
+        self._settle_saves()
         step = self.scheduler.schedule(pipelined=bool(self._running) and self._is_pipelining)
         if not self._running:
             self._is_pipelining = self._runner.pipelines(step)
@@ -179,6 +185,11 @@ class Engine:
             self.scheduler.cancel(failure.id)
         self._failures += failures
         return bool(step.chunks)
+
+    def _settle_saves(self) -> None:
+        """While the step that they made room for runs, and before the store is asked again."""
+        if self._mover:
+            self._mover.settle()
 
     def _wait_for_steps(self) -> None:
         for _, launched in self._running:

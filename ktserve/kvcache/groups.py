@@ -185,13 +185,17 @@ class WindowGroup(PagedGroup):
 
 
 class RecurrentGroup(Group):
-    """Layers whose state cannot be rewound, so that a prefix counts only up to a snapshot."""
+    """Layers whose state cannot be rewound, so that a prefix counts only up to a snapshot.
+
+    One that is evicted goes to the store if it follows at least `least_stored` tokens.
+    """
 
     pool: StatePool
 
-    def __init__(self, slots: int, store: PrefixStore | None) -> None:
+    def __init__(self, slots: int, store: PrefixStore | None, least_stored: int) -> None:
         super().__init__(STATES, store)
-        self.pool = StatePool(slots)
+        self.pool, self._least_stored = StatePool(slots), least_stored
+        self._of_open_replies: set[bytes] = set()
 
     def _first_needed(self, hit: int) -> int:
         return max(0, hit - 1)
@@ -221,6 +225,7 @@ class RecurrentGroup(Group):
         due = self._due(sequence, end)
         if end > sequence.prompt_length and end % PAGE_TOKENS == 0:
             due.append(end)
+            self._spare_other_replies(sequence)
         if not (due and snapshots and self.pool.available):
             return StateSlots(read, sequence.state_slot)
         return StateSlots(read, sequence.state_slot, self.pool.take(), due[0] - sequence.computed)
@@ -234,6 +239,12 @@ class RecurrentGroup(Group):
             return StateSlots(read, write, self.pool.take(), 1)
         return StateSlots(read, write)
 
+    def _spare_other_replies(self, sequence: CachedSequence) -> None:
+        """Streams would evict one another's snapshots at every page. Each reuses its own slot."""
+        pool, own = self.pool, sequence.reply_snapshot
+        if pool.next_evicted in self._of_open_replies and pool.find(own) not in pool.being_read:
+            pool.forget(own)
+
     def _due(self, sequence: CachedSequence, end: int) -> list[int]:
         return [point for point in sequence.resume_points if sequence.computed < point <= end]
 
@@ -245,8 +256,10 @@ class RecurrentGroup(Group):
         # A reply keeps only its latest.
         if at > sequence.prompt_length:
             self.pool.forget(sequence.reply_snapshot)
+            self._of_open_replies.discard(sequence.reply_snapshot)
             sequence.reply_snapshot = b"" if key in self.pool.snapshots else key
-        self.pool.publish(slots.snapshot, key)
+            self._of_open_replies.add(sequence.reply_snapshot)
+        self.pool.publish(slots.snapshot, key, is_worth_storing=at >= self._least_stored)
 
     def discard(self, slots: StateSlots) -> None:
         if slots.snapshot >= 0:
@@ -254,6 +267,7 @@ class RecurrentGroup(Group):
 
     def release(self, sequence: CachedSequence) -> None:
         self.pool.release(sequence.state_slot)
+        self._of_open_replies.discard(sequence.reply_snapshot)
         sequence.state_slot = -1
 
     def close_step(self, moves: Moves) -> None:

@@ -25,13 +25,16 @@ class KvCacheManager:
         state_slots: int = 0,
         store: PrefixStore | None = None,
         reuse: bool = True,
+        least_stored_state: int = 0,
     ) -> None:
         # The full group is first, as its hit bounds the others'.
         self.paged: list[PagedGroup] = [
             WindowGroup(window, pages, store) if window else FullGroup(pages, store)
             for window, pages in sorted(pool_pages.items())
         ]
-        self._recurrent = [RecurrentGroup(state_slots, store)] if state_slots else []
+        self._recurrent = (
+            [RecurrentGroup(state_slots, store, least_stored_state)] if state_slots else []
+        )
         self.groups: list[Group] = [*self.paged, *self._recurrent]
         self._store, self._reuse = store, reuse
         self._least_saving = _LEAST_SNAPSHOT_SAVING if state_slots else PAGE_TOKENS

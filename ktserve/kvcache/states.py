@@ -13,6 +13,7 @@ class StatePool:
         self.capacity = len(self._blank)
         self.snapshots: OrderedDict[bytes, int] = OrderedDict()  # Longest unused first.
         self._recent: set[bytes] = set()
+        self._worth_storing = [True] * count  # By slot.
         self.evicted: list[tuple[bytes, int]] = []
         # Snapshots that the step being scheduled reads, and so must not overwrite.
         self.being_read: set[int] = set()
@@ -38,14 +39,22 @@ class StatePool:
         return self.snapshots[key]
 
     def take(self) -> int:
-        if self._blank:
+        if (key := self.next_evicted) is None:
             return self._blank.pop()
-        key, slot = next(pair for pair in self.snapshots.items() if pair[1] not in self.being_read)
-        self.evicted.append((key, self.snapshots.pop(key)))
+        slot = self.snapshots.pop(key)
+        if self._worth_storing[slot]:
+            self.evicted.append((key, slot))
         self._recent.discard(key)
         return slot
 
-    def publish(self, slot: int, key: bytes) -> None:
+    @property
+    def next_evicted(self) -> bytes | None:
+        """The snapshot, if any, whose slot `take` would give."""
+        unread = (key for key, slot in self.snapshots.items() if slot not in self.being_read)
+        return None if self._blank else next(unread, None)
+
+    def publish(self, slot: int, key: bytes, is_worth_storing: bool) -> None:
+        self._worth_storing[slot] = is_worth_storing
         self._recent.add(key)
         if self.snapshots.setdefault(key, slot) != slot:
             self.release(slot)
