@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+from ktserve.kernels.gpu.quant.codebooks import STARTS
 from ktserve.kernels.gpu.quant.fields import INTERPRETED, as_float, pick_bytes
 from ktserve.kernels.gpu.quant.formats import (
     _locate,
@@ -25,6 +26,8 @@ from ktserve.kernels.gpu.quant.formats import (
     unpack_block,
     unpack_pair,
 )
+
+_ADDRESS_AT = tl.constexpr(STARTS["address"] // 2)
 
 
 @triton.constexpr_function
@@ -74,11 +77,31 @@ def _words(FORMAT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def load_places(matrix: tl.tuple, FORMAT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """Those and the row, from the range that begins the codebooks. Masks state their bounds."""
+    """Those, the row and the codebooks' address, as loaded from the start of the codebooks."""
     group, word = _words(FORMAT, WIDTH)
+    table = matrix[1]
     GROUPS: tl.constexpr = min(WIDTH, block_columns(FORMAT)) // group_columns(FORMAT)
-    row = tl.load(matrix[1] + tl.arange(0, 16)[None, None, None, None, :])
-    return tl.load(matrix[1] + group) & (GROUPS - 1), tl.load(matrix[1] + word) & 7, row
+    row = tl.load(table + tl.arange(0, 16)[None, None, None, None, :])
+    at = tl.full((1, 1, 1, 1, 1), _ADDRESS_AT, tl.int32)
+    address = tl.load(table.to(tl.pointer_type(tl.int64)) + at)
+    # The masks tell the compiler their bounds.
+    return tl.load(table + group) & (GROUPS - 1), tl.load(table + word) & 7, row, address
+
+
+@triton.jit
+def later_groups(
+    g: tl.tensor, first: tl.tensor, FORMAT: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Where these groups of the WIDTH columns from `first` are in their block."""
+    for bit in tl.static_range(6, 8):
+        if WIDTH <= 1 << bit and 1 << bit < block_columns(FORMAT):
+            # A branch between constants is the one way to bring a scalar in.
+            if first & (1 << bit):
+                later = tl.full(g.shape, (1 << bit) // group_columns(FORMAT), tl.int32)
+            else:
+                later = tl.full(g.shape, 0, tl.int32)
+            g |= later
+    return g
 
 
 @triton.jit
@@ -122,18 +145,11 @@ def operand(
         a, b = unpack_pair(matrix, row, columns, tl.minimum(pair, columns // 2 - 1), FORMAT)
         c, d = unpack_pair(matrix, row, columns, tl.minimum(pair + 1, columns // 2 - 1), FORMAT)
     else:
-        g, w, loaded_row = places
+        g, w, loaded_row, codebooks = places
         if block_columns(FORMAT) < WIDTH:
             group = tl.minimum(group + _words(FORMAT, WIDTH)[0], columns // GROUP - 1)
-        for bit in tl.static_range(6, 8):
-            if 1 << bit >= WIDTH and 1 << bit < block_columns(FORMAT):
-                # A branch between constants is the one way to bring a scalar in.
-                if first & (1 << bit):
-                    later = tl.full(g.shape, (1 << bit) // GROUP, tl.int32)
-                else:
-                    later = tl.full(g.shape, 0, tl.int32)
-                g |= later
-        words, at, in_strip, codebooks = _locate(matrix, row, columns, group, FORMAT)
+        g = later_groups(g, first, FORMAT, WIDTH)
+        words, at, in_strip, _ = _locate(matrix, row, columns, group, FORMAT)
         block = words, at, in_strip, codebooks, loaded_row
         unpacked = unpack_block(matrix, row, columns, block, g, w, FORMAT)
         a, b, c, d = _four_weights(unpacked, FORMAT, DTYPE)

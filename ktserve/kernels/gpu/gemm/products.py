@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ktserve.kernels.gpu.gemm import int8
 from ktserve.kernels.gpu.gemm.operands import (
     in_operand_order,
     in_row_order,
@@ -25,6 +26,25 @@ def operand_dtype(shape: MatrixShape) -> torch.dtype:
     return torch.float32 if is_exact(shape) else _ROUNDED
 
 
+@triton.jit
+def store_inputs(
+    values: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    first: tl.tensor,
+    columns: tl.tensor,
+    ORDER: tl.constexpr,
+) -> None:
+    """`values` is [rows, some columns from `first`], and zero past the last column."""
+    if tl.int8 == out.dtype.element_ty:
+        int8.store_bytes(values, out, rows, real, first, columns)
+    else:
+        column, width = first + tl.arange(0, values.shape[1])[None, :], padded(columns, ORDER)
+        rounded = in_operand_order(values.to(out.dtype.element_ty), ORDER)
+        tl.store(out + rows * width + column, rounded, real & (column < width))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _prepare_inputs(
     x: tl.tensor,
@@ -36,15 +56,17 @@ def _prepare_inputs(
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    column, width = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :], padded(columns, ORDER)
+    first = tl.program_id(1) * BLOCK
+    column = first + tl.arange(0, BLOCK)[None, :]
     values = tl.load(x + token * columns + column, (token < tokens) & (column < columns), other=0.0)
-    values = in_operand_order(values.to(out.dtype.element_ty), ORDER)
-    tl.store(out + token * width + column, values, (token < tokens) & (column < width))
+    store_inputs(values, out, token, token < tokens, first, columns, ORDER)
 
 
 def empty_inputs(count: int, columns: int, tiling: Tiling, device: torch.device) -> torch.Tensor:
-    dtype = torch.float32 if tiling.is_exact else _ROUNDED
-    return torch.empty(count, round_up(columns, tiling.order or 1), dtype=dtype, device=device)
+    width, dtype = round_up(columns, tiling.order or 1), _ROUNDED
+    if tiling.is_int8:
+        width, dtype = int8.row_bytes(width), torch.int8
+    return torch.empty(count, width, dtype=torch.float32 if tiling.is_exact else dtype, device=device)
 
 
 def prepare_inputs(x: torch.Tensor, tiling: Tiling) -> torch.Tensor:
@@ -100,9 +122,9 @@ def _weights(
 
 
 @triton.jit
-def tile_products(
+def _float_products(
     matrices: tl.tuple,
-    rows_left: tl.tensor,
+    strips: tl.tensor,
     x: tl.tensor,
     x_rows: tl.tensor,
     columns: tl.tensor,
@@ -110,15 +132,12 @@ def tile_products(
     SECOND_FORMAT: tl.constexpr,
     TILING: tl.constexpr,
 ) -> tl.tuple:
-    """out[r][t] = sum over c of matrix[r][c] * x[x_rows[t]][c], for one matrix or two.
-
-    `x` is from prepare_inputs. Rows past the matrix's last strip repeat that strip.
-    """
     DTYPE: tl.constexpr = x.dtype.element_ty
     ROWS: tl.constexpr = TILING.rows
     WIDTH: tl.constexpr = TILING.width
     ORDER: tl.constexpr = 0 if TILING.is_exact else WIDTH
-    strips = tl.minimum(tl.arange(0, ROWS // 16), (rows_left - 1) // 16)
+    # TF32 cuts operands to 10 bits. F32 is mostly for routers, whose choices that would tip.
+    PRECISION: tl.constexpr = "tf32x3" if FORMAT == "F32" else "tf32"
     span = tl.arange(0, WIDTH)[:, None]
     inputs = x + x_rows.to(tl.int64)[None, :] * padded(columns, ORDER) + span
     sums = tl.zeros((ROWS, x_rows.shape[0]), tl.float32)
@@ -133,13 +152,37 @@ def tile_products(
         else:
             values = tl.load(inputs + first, first + span < columns, other=0.0)
         weights = _weights(matrices[0], strips, places, columns, first, FORMAT, TILING, DTYPE)
-        sums = tl.dot(weights, values, sums)
+        sums = tl.dot(weights, values, sums, PRECISION)
         if SECOND_FORMAT is not None:
             weights = _weights(
                 matrices[1], strips, second_places, columns, first, SECOND_FORMAT, TILING, DTYPE
             )
-            second_sums = tl.dot(weights, values, second_sums)
+            second_sums = tl.dot(weights, values, second_sums, PRECISION)
         finish_dots()
     if ORDER:
         sums, second_sums = in_row_order(sums), in_row_order(second_sums)
     return sums, second_sums
+
+
+@triton.jit
+def tile_products(
+    matrices: tl.tuple,
+    rows_left: tl.tensor,
+    x: tl.tensor,
+    x_rows: tl.tensor,
+    columns: tl.tensor,
+    FORMAT: tl.constexpr,
+    SECOND_FORMAT: tl.constexpr,
+    TILING: tl.constexpr,
+) -> tl.tuple:
+    """out[r][t] = sum over c of matrix[r][c] * x[x_rows[t]][c], for one matrix or two.
+
+    `x` is from prepare_inputs. Rows past the matrix's last strip repeat that strip.
+    """
+    ROWS: tl.constexpr = TILING.rows
+    strips = tl.minimum(tl.arange(0, ROWS // 16), (rows_left - 1) // 16)
+    if TILING.is_int8:
+        sums = int8.byte_products(matrices, strips, x, x_rows, columns, FORMAT, SECOND_FORMAT)
+    else:
+        sums = _float_products(matrices, strips, x, x_rows, columns, FORMAT, SECOND_FORMAT, TILING)
+    return sums

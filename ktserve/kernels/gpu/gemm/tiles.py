@@ -4,7 +4,8 @@ Tiles unpack each weight again for every few tokens. Hopper multiplies faster th
 so there a long prompt's matrices are expanded once, a piece at a time, and left to cuBLAS.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
 import triton
@@ -12,7 +13,7 @@ import triton.language as tl
 
 from ktserve.kernels.gpu.gemm.operands import in_operand_order, padded
 from ktserve.kernels.gpu.gemm.products import prepare_inputs, tile_products
-from ktserve.kernels.gpu.gemm.tilings import has_warpgroups, linear_tiling
+from ktserve.kernels.gpu.gemm.tilings import Tiling, has_warpgroups, is_exact, linear_tiling
 from ktserve.kernels.gpu.quant.codebooks import codebooks_on
 from ktserve.kernels.gpu.quant.formats import strip_at, weight_tile
 from ktserve.kernels.matrices import STRIP_ROWS, Matrix
@@ -20,25 +21,33 @@ from ktserve.kernels.sizes import UNPACKED_BYTES_PER_TOKEN
 
 _FEWEST_EXPANDED_TOKENS = 1024
 _FEWEST_EXPANDED_ROWS = 256
+_MATRICES_A_LAUNCH = 3
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _linear_by_tiles(
-    matrix: tl.tensor,
+    matrices: tl.tuple,
+    heights: tl.tuple,
     codebooks: tl.tensor,
     x: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
-    rows: tl.tensor,
     columns: tl.tensor,
     out_stride: tl.tensor,
     FORMAT: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
+    """Matrices of one format side by side. Their count is fixed, so some may have no rows."""
     ROWS: tl.constexpr = TILING.rows
     TOKENS: tl.constexpr = TILING.tokens
-    first = tl.program_id(0) * ROWS
+    matrix, rows = matrices[0], heights[0]
+    first, before = tl.program_id(0) * ROWS, 0
+    for n in tl.static_range(1, len(matrices)):
+        is_later = first >= rows
+        first -= tl.where(is_later, tl.cdiv(rows, ROWS) * ROWS, 0)
+        before += tl.where(is_later, rows, 0)
+        matrix, rows = tl.where(is_later, matrices[n], matrix), tl.where(is_later, heights[n], rows)
     token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     strips = strip_at(matrix, codebooks, first // 16, columns, FORMAT)
     sums, _ = tile_products(
@@ -46,8 +55,8 @@ def _linear_by_tiles(
     )
     row = first + tl.arange(0, ROWS)[:, None]
     if bias is not None:
-        sums += tl.load(bias + row, row < rows)
-    targets = out + token.to(tl.int64)[None, :] * out_stride + row
+        sums += tl.load(bias + before + row, row < rows)
+    targets = out + token.to(tl.int64)[None, :] * out_stride + before + row
     tl.store(targets, sums, (row < rows) & (token[None, :] < tokens))
 
 
@@ -111,28 +120,55 @@ def _multiply_expanded(matrix: Matrix, x: torch.Tensor, order: int, out: torch.T
         torch.mm(x, expanded[: target.shape[1]].T, out=target, **options)
 
 
+def multiply_tiled(
+    matrices: Sequence[Matrix],
+    bias: torch.Tensor | None,
+    x: torch.Tensor,
+    out: torch.Tensor,
+    tiling: Tiling,
+) -> None:
+    """For a few matrices of one format, and prepared inputs."""
+    shape, spare = matrices[0].shape, _MATRICES_A_LAUNCH - len(matrices)
+    heights = (*(matrix.shape.rows for matrix in matrices), *[0] * spare)
+    grid = sum(-(-rows // tiling.rows) for rows in heights), -(-len(x) // tiling.tokens)
+    _linear_by_tiles[grid](
+        *(tuple(matrix.data for matrix in [*matrices, *matrices[:1] * spare]), heights),
+        *(codebooks_on(x.device), x, bias, out, len(x), shape.columns, out.stride(0)),
+        *(shape.format.name, tiling),
+        **tiling.options,
+    )
+
+
+def _launches(matrices: Sequence[Matrix], may_expand: bool) -> Iterator[tuple[list[Matrix], bool]]:
+    """Runs of matrices that go together, and whether each is a single one to expand."""
+
+    def kind(matrix: Matrix) -> tuple[str, bool]:
+        suits = matrix.shape.rows >= _FEWEST_EXPANDED_ROWS and not is_exact(matrix.shape)
+        return matrix.shape.format.name, may_expand and suits
+
+    for (_, expands), alike in itertools.groupby(matrices, kind):
+        while run := list(itertools.islice(alike, 1 if expands else _MATRICES_A_LAUNCH)):
+            yield run, expands
+
+
 def multiply(
     matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor
 ) -> None:
-    (tokens, columns), device, first = x.shape, x.device, 0
-    tilings = [linear_tiling(matrix.shape, device) for matrix in matrices]
-    inputs = {tiling: prepare_inputs(x, tiling) for tiling in set(tilings)}
-    expands = tokens >= _FEWEST_EXPANDED_TOKENS and has_warpgroups(device)
-    for matrix, tiling in zip(matrices, tilings, strict=True):
-        rows, format_name = matrix.shape.rows, matrix.shape.format.name
-        own = slice(first, first + rows)
-        if expands and rows >= _FEWEST_EXPANDED_ROWS and not tiling.is_exact:
-            _multiply_expanded(matrix, inputs[tiling], tiling.order, out[:, own])
-            if bias is not None:
-                out[:, own] += bias[own]
-        else:
-            _linear_by_tiles[-(-rows // tiling.rows), -(-tokens // tiling.tokens)](
-                *(matrix.data, codebooks_on(device), inputs[tiling]),
-                *(None if bias is None else bias[own], out[:, own] if first else out),
-                *(tokens, rows, columns, out.stride(0), format_name, tiling),
-                **tiling.options,
-            )
-        first += rows
+    """`out` may be some columns of a wider tensor."""
+    inputs: dict[Tiling, torch.Tensor] = {}
+    first, may_expand = 0, len(x) >= _FEWEST_EXPANDED_TOKENS and has_warpgroups(x.device)
+    for run, expands in _launches(matrices, may_expand):
+        tiling = linear_tiling(run[0].shape, x.device)
+        if tiling not in inputs:
+            inputs[tiling] = prepare_inputs(x, tiling)
+        own = slice(first, first := first + sum(matrix.shape.rows for matrix in run))
+        own_bias, own_out = None if bias is None else bias[own], out[:, own]
+        if not expands:
+            multiply_tiled(run, own_bias, inputs[tiling], own_out, tiling)
+            continue
+        _multiply_expanded(run[0], inputs[tiling], tiling.order, own_out)
+        if own_bias is not None:
+            own_out += own_bias
 
 
 def multiply_heads(matrix: Matrix, x: torch.Tensor, out: torch.Tensor) -> None:

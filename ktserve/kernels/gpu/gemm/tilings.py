@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ktserve.kernels.gpu.gemm import int8
 from ktserve.kernels.gpu.gemm.operands import is_hopper
 from ktserve.kernels.matrices import ExpertShape, MatrixShape
 
@@ -17,8 +18,9 @@ class Tiling(NamedTuple):
     width: int
     warps: int
     stages: int
-    # Inputs stay as they are, in float32. Otherwise they are bfloat16, in operand order.
+    # Inputs are bfloat16 in operand order, unless they stay float32 or are rounded to bytes.
     is_exact: bool = False
+    is_int8: bool = False
 
     @property
     def order(self) -> int:
@@ -31,14 +33,15 @@ class Tiling(NamedTuple):
 
 class _Tilings(NamedTuple):
     linear: Tiling
-    # For gate and up, and for down. The rows of the first are a multiple of the second's width.
+    # For gate and up, and for down. They take the same tokens, and the rows of the first are a
+    # multiple of the second's width.
     sparse_experts: tuple[Tiling, Tiling]
     crowded_experts: tuple[Tiling, Tiling]
 
 
 _HOPPER = _Tilings(
-    Tiling(64, 128, 64, 4, 4),
-    (Tiling(64, 32, 128, 4, 2), Tiling(64, 32, 64, 4, 3)),
+    Tiling(64, 128, 64, 4, 3),
+    (Tiling(64, 32, 128, 4, 2), Tiling(128, 32, 64, 4, 3)),
     (Tiling(64, 128, 64, 4, 3), Tiling(128, 128, 64, 4, 3)),
 )
 # Other GPUs also split a tile's tokens among warps, each of which then unpacks the same weights.
@@ -49,7 +52,11 @@ _OTHERS = _Tilings(
     (Tiling(128, 64, 64, 8, 3), Tiling(128, 64, 64, 4, 3)),
 )
 _EXACT = Tiling(64, 64, 32, 4, 4, is_exact=True)
-_MOST_SPARSE_TOKENS = 28
+INT8 = Tiling(128, 64, int8.WIDTH.value, 8, 3, is_int8=True)
+_MOST_SPARSE_TOKENS = 40
+
+# The GPUs on which int8 tiles were timed, and were faster.
+int8_devices: set[torch.device] = set()
 
 
 @cache
@@ -63,17 +70,23 @@ def is_exact(shape: MatrixShape) -> bool:
     return shape.format.name in ("F16", "F32")
 
 
+def _choose(shapes: list[MatrixShape], device: torch.device, rounded: Tiling) -> Tiling:
+    """For matrices that share their inputs."""
+    if any(map(is_exact, shapes)):
+        return _EXACT._replace(tokens=min(rounded.tokens, _EXACT.tokens))
+    # With fewer tokens the weights' bytes set the pace.
+    is_int8 = device in int8_devices and rounded.tokens == INT8.tokens
+    return INT8 if is_int8 and all(int8.covers(s.format.name) for s in shapes) else rounded
+
+
 def linear_tiling(shape: MatrixShape, device: torch.device) -> Tiling:
-    return _EXACT if is_exact(shape) else (_HOPPER if has_warpgroups(device) else _OTHERS).linear
+    return _choose([shape], device, (_HOPPER if has_warpgroups(device) else _OTHERS).linear)
 
 
 def expert_tilings(shape: ExpertShape, tokens: float, device: torch.device) -> list[Tiling]:
     """For gate and up, and for down, where an expert has about this many tokens."""
     tilings = _HOPPER if has_warpgroups(device) else _OTHERS
-    exact = is_exact(shape.gate) or is_exact(shape.up), is_exact(shape.down)
-    is_sparse = tokens <= _MOST_SPARSE_TOKENS or any(exact)
-    both = tilings.sparse_experts if is_sparse else tilings.crowded_experts
-    return [
-        _EXACT._replace(tokens=tiling.tokens) if stays_exact else tiling
-        for tiling, stays_exact in zip(both, exact, strict=True)
-    ]
+    is_exact_anywhere = any(map(is_exact, (shape.gate, shape.up, shape.down)))
+    is_sparse = tokens <= _MOST_SPARSE_TOKENS or is_exact_anywhere
+    first, down = tilings.sparse_experts if is_sparse else tilings.crowded_experts
+    return [_choose([shape.gate, shape.up], device, first), _choose([shape.down], device, down)]

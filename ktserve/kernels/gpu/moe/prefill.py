@@ -12,8 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ktserve.kernels.gpu.gemm.operands import in_operand_order, padded
-from ktserve.kernels.gpu.gemm.products import empty_inputs, prepare_inputs, tile_products
+from ktserve.kernels.gpu.gemm.products import empty_inputs, prepare_inputs, store_inputs, tile_products
 from ktserve.kernels.gpu.gemm.tilings import expert_tilings
 from ktserve.kernels.gpu.moe.decode import (
     activate,
@@ -119,13 +118,8 @@ def _activate_tiles(
     )
     row = first + tl.arange(0, ROWS)[:, None]
     activations = activate(gate, up, address, row, INNER, BIASES, ACTIVATION)
-    activations = tl.where(row < INNER, activations, 0.0).to(inner.dtype.element_ty)
-    column, width = first + tl.arange(0, ROWS)[None, :], padded(INNER, DOWN_ORDER)
-    tl.store(
-        inner + places[:, None] * width + column,
-        in_operand_order(tl.trans(activations), DOWN_ORDER),
-        real[:, None] & (column < width),
-    )
+    by_token = tl.trans(tl.where(row < INNER, activations, 0.0))
+    store_inputs(by_token, inner, places[:, None], real[:, None], first, INNER, DOWN_ORDER)
 
 
 @triton.jit(do_not_specialize=["first_tile"])

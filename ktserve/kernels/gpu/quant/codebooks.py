@@ -20,8 +20,9 @@ NIBBLE_WORDS = {
     "MXFP4": _words(gguf.quants.MXFP4.kvalues, 12),
 }
 
-# The array begins with the words 0 to 31, for ranges that must come from a load (operands.py).
-_TABLES = {"range": np.arange(32, dtype=np.int32).view(np.uint8)}
+# The array begins with values that must come from a load (gemm/operands.py): the words 0 to 31,
+# and then its own address.
+_TABLES = {"range": np.arange(32, dtype=np.int32).view(np.uint8), "address": np.zeros(128)}
 _TABLES |= {name: codebook(name) for name in CODEBOOKS}
 _SIZES = (table.size // 4 for table in _TABLES.values())
 STARTS = dict(zip(_TABLES, itertools.accumulate(_SIZES, initial=0), strict=False))
@@ -30,4 +31,6 @@ STARTS = dict(zip(_TABLES, itertools.accumulate(_SIZES, initial=0), strict=False
 @functools.cache
 def codebooks_on(device: torch.device) -> torch.Tensor:
     joined = np.concatenate([table.ravel() for table in _TABLES.values()])
-    return torch.from_numpy(joined.astype(np.uint8).view(np.int32)).to(device)
+    words = torch.from_numpy(joined.astype(np.uint8).view(np.int32)).to(device)
+    words.view(torch.int64)[STARTS["address"] // 2].fill_(words.data_ptr())
+    return words

@@ -33,6 +33,23 @@ def short_field(block: tl.tuple, offset: tl.tensor, DTYPE: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def look_up(block: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """A word of the codebooks. With an integer for their address, Triton sees mere arithmetic.
+
+    It would otherwise send each word through shared memory, a turn ahead.
+    """
+    if block[3].dtype.is_ptr():
+        found = tl.load(block[3] + index)
+    elif INTERPRETED:
+        found = tl.load((block[3] + 4 * index).to(tl.pointer_type(tl.int32)))
+    else:
+        found = tl.inline_asm_elementwise(
+            "ld.global.nc.b32 $0, [$1];", "=r,l", [block[3] + 4 * index], tl.int32, True, 1
+        )
+    return found
+
+
+@triton.jit
 def half(block: tl.tuple, offset: tl.tensor) -> tl.tensor:
     return short_field(block, offset, tl.float16).to(tl.float32)
 

@@ -13,6 +13,7 @@ from ktserve.kernels.gpu.quant.fields import (
     bits,
     byte_fields,
     half,
+    look_up,
     low_half,
     pick_bytes,
     short_field,
@@ -148,7 +149,7 @@ def _signed_quant(block: tl.tuple, g: tl.tensor, w: tl.tensor, FORMAT: tl.conste
         tl.static_assert(FORMAT == "IQ3_S")
         entry = bits(block, 2 + 8 * g, 8 * w, 8) | (bits(block, 66, 8 * g + w, 1) << 8)
         signs, scale = word(block, 74 + 4 * g) >> (8 * run), 2 * bits(block, 106, 4 * g, 4) + 1
-    magnitudes = tl.load(block[3] + _start_of(FORMAT) + entry)
+    magnitudes = look_up(block, _start_of(FORMAT) + entry)
     negative = spread(signs, w % 2)
     step = half(block, 0) * scale
     return ((magnitudes + 0x40404040) ^ (negative * 127)) + negative, step, 64 * step
@@ -174,7 +175,7 @@ def i_quant(block: tl.tuple, g: tl.tensor, w: tl.tensor, FORMAT: tl.constexpr) -
             factor = bits(block, 48, 12, 4) | (bits(block, 48, 28, 4) << 4)
             factor |= (bits(block, 48, 44, 4) << 8) | (bits(block, 48, 60, 4) << 12)
             scale = low_half(factor) * (2 * bits(block, 48, g // 4 * 16 + g % 4 * 3, 3) + 1) * 0.125
-        eighths = tl.load(block[3] + _start_of("IQ1_S") + 2 * index + w % 2)
+        eighths = look_up(block, _start_of("IQ1_S") + 2 * index + w % 2)
         codes, offset = eighths + (1 - lowered) * 0x02020202, 9 * scale
     else:
         codes, scale, offset = _signed_quant(block, g, w, FORMAT)
