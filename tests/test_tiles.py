@@ -1,4 +1,4 @@
-"""The forms of product that only some GPUs choose. test_matrices.py has the usual one."""
+"""Products of many tokens, in every form that a GPU may choose."""
 
 import pytest
 import torch
@@ -17,8 +17,8 @@ from tests.devices import (
 )
 from tests.test_matrices import awkward_width
 
-# One of each size of block, and of each place for its scale.
-SAMPLE = ["Q4_K", "Q8_0", "Q2_0", "MXFP4", "IQ3_S", "INT8_128"]
+# One of each size of block.
+SAMPLE = ["Q4_K", "Q8_0", "Q2_0", "INT8_128"]
 BYTE_FORMATS = [name for name in native.formats() if int8.covers(name)] if HAS_GPU else SAMPLE
 
 
@@ -49,6 +49,14 @@ def multiply(gpu, formats, x):
     tiles.multiply(matrices, on_gpu[0], on_gpu[1], on_gpu[2][:, :-3])
     assert not on_gpu[2][:, -3:].any()
     return on_gpu[2][:, :-3].cpu() - bias, values
+
+
+@pytest.mark.parametrize("format_name", native.formats())
+def test_tiles_unpack_every_format(gpu, format_name):
+    x = random_floats(0, 150 if HAS_GPU else 3, awkward_width(format_name, 700 if HAS_GPU else 66))
+    got, values = multiply(gpu, [(format_name, 37)], x)
+    for own, expected in zip(got, x @ values.T, strict=True):
+        assert relative_error(own, expected) < tolerance(gpu, [format_name])
 
 
 @pytest.mark.parametrize("format_name", BYTE_FORMATS)

@@ -94,7 +94,7 @@ def later_groups(
 ) -> tl.tensor:
     """Where these groups of the WIDTH columns from `first` are in their block."""
     for bit in tl.static_range(6, 8):
-        if WIDTH <= 1 << bit and 1 << bit < block_columns(FORMAT):
+        if 1 << bit >= WIDTH and 1 << bit < block_columns(FORMAT):
             # A branch between constants is the one way to bring a scalar in.
             if first & (1 << bit):
                 later = tl.full(g.shape, (1 << bit) // group_columns(FORMAT), tl.int32)

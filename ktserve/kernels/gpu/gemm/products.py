@@ -66,7 +66,9 @@ def empty_inputs(count: int, columns: int, tiling: Tiling, device: torch.device)
     width, dtype = round_up(columns, tiling.order or 1), _ROUNDED
     if tiling.is_int8:
         width, dtype = int8.row_bytes(width), torch.int8
-    return torch.empty(count, width, dtype=torch.float32 if tiling.is_exact else dtype, device=device)
+    return torch.empty(
+        count, width, dtype=torch.float32 if tiling.is_exact else dtype, device=device
+    )
 
 
 def prepare_inputs(x: torch.Tensor, tiling: Tiling) -> torch.Tensor:

@@ -49,7 +49,7 @@ _HOPPER = _Tilings(
 _OTHERS = _Tilings(
     Tiling(128, 64, 64, 4, 3),
     (Tiling(64, 32, 64, 4, 3), Tiling(128, 32, 64, 4, 3)),
-    (Tiling(128, 64, 64, 8, 3), Tiling(128, 64, 64, 4, 3)),
+    (Tiling(64, 64, 64, 4, 3), Tiling(128, 64, 64, 4, 3)),
 )
 _EXACT = Tiling(64, 64, 32, 4, 4, is_exact=True)
 INT8 = Tiling(128, 64, int8.WIDTH.value, 8, 3, is_int8=True)

@@ -12,7 +12,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ktserve.kernels.gpu.gemm.products import empty_inputs, prepare_inputs, store_inputs, tile_products
+from ktserve.kernels.gpu.gemm.products import (
+    empty_inputs,
+    prepare_inputs,
+    store_inputs,
+    tile_products,
+)
 from ktserve.kernels.gpu.gemm.tilings import expert_tilings
 from ktserve.kernels.gpu.moe.decode import (
     activate,
