@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 from functools import partial
 from itertools import chain
+from unittest import mock
 
 import numpy as np
 import torch
@@ -32,13 +33,13 @@ from ktserve.kernels.gpu.attention import (
     selected_gqa,
     selection,
 )
-from ktserve.kernels.gpu.gemm import linear
+from ktserve.kernels.gpu.gemm import linear, tiles, tilings
 from ktserve.kernels.gpu.moe.flags import await_flag
 from ktserve.kernels.gpu.moe.prefill import run_resident
 from ktserve.kernels.image_rows import ImageRows
 from ktserve.kernels.layers import Convolution, DeltaLayer, LatentLayer, Norm, Routing, TokenExperts
 from ktserve.kernels.logit_edits import RowEdits
-from ktserve.kernels.matrices import Matrix, MatrixShape
+from ktserve.kernels.matrices import ExpertShape, Matrix, MatrixShape
 from ktserve.kernels.selection import Selection, Sparsity
 from ktserve.kernels.streams import HyperLayer
 from ktserve.weights.formats import FORMATS
@@ -68,6 +69,20 @@ def launch_format_kernels(format_name):
     linear.embed(matrix, torch.zeros(1, dtype=torch.int32), 1.0)
     for tokens in (1, 512, *[16] * ("INT4" in format_name)):
         linear.linear([matrix], None, torch.empty(tokens, 2048))
+
+
+def launch_int8_tiles():
+    x, shape = torch.empty(512, 2048), MatrixShape(FORMATS["Q4_K"], 2048, 2048)
+    ids = torch.zeros(512, 2, dtype=torch.int64)
+    with mock.patch.object(tilings, "int8_devices", {x.device}):
+        linear.linear([Matrix(shape, x.view(torch.uint8))], None, x)
+        run_resident(ExpertShape(shape, shape, shape), ids[0], x, ids, ids.float(), 16)
+
+
+def launch_expansion():
+    x, shape = torch.empty(2048, 2048), MatrixShape(FORMATS["Q4_K"], 2048, 2048)
+    with mock.patch("torch.mm"):
+        tiles.multiply([Matrix(shape, x.view(torch.uint8))], None, x, x)
 
 
 def launch_experts():
@@ -208,8 +223,8 @@ def launch_compressed_attention():
 SHARES = {
     80: [launch_experts, partial(launch_gqa, 8)],
     86: [partial(launch_gqa, 16), launch_gqa_options, launch_compressed_attention],
-    89: [partial(launch_gqa, 4), partial(launch_mla, 4), launch_stream_kernels],
-    90: [partial(launch_mla, 8), launch_rowwise, launch_delta_net],
+    89: [partial(launch_gqa, 4), partial(launch_mla, 4), launch_stream_kernels, launch_int8_tiles],
+    90: [partial(launch_mla, 8), launch_rowwise, launch_delta_net, launch_expansion],
     120: [partial(launch_mla, 16), partial(launch_sparse_attention, 16)],
 }
 for first, launches in enumerate(SHARES.values()):
@@ -223,6 +238,7 @@ def compile_for(capability, launches):
         return lambda *args, **kwargs: compiled.append(kernel.warmup(*args, grid=grid, **kwargs))
 
     driver.set_active(AbsentGpu(capability))
+    tilings.has_warpgroups.cache_clear()
     JITFunction.__getitem__ = compile_only
     for launch in launches:
         launch()

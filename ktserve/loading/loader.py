@@ -182,6 +182,7 @@ def _join_the_first_node(plan: Plan, avoided: list[int]) -> None:
 def _open_gpu(name: str, plan: Plan, cpu: CpuDevice) -> "CudaDevice":
     # Imported late, as torch's CPU builds come without Triton.
     from ktserve.devices.cuda import CudaDevice
+    from ktserve.kernels.gpu.gemm.timing import choose_tiles
 
     budget = plan.budgets[name]
     sizes = GpuSizes(
@@ -191,6 +192,7 @@ def _open_gpu(name: str, plan: Plan, cpu: CpuDevice) -> "CudaDevice":
         top_k=getattr(plan.meta_model.config, "num_experts_per_tok", None) or 1,
     )
     gpu = CudaDevice(torch.device(name), cpu, sizes)
+    gpu.as_current(choose_tiles)(gpu.device)
     if plan.settings.attention_backend == "flashinfer":
         gpu.use_flashinfer()
     return gpu
