@@ -110,6 +110,27 @@ def test_grouped_query_attention(kernels, sizes, options):
     assert attention_error(kernels, attention_layer(kernels, *sizes, **options)) < BOUNDS[16]
 
 
+@pytest.mark.parametrize("window", [0, 3])
+def test_single_tokens_that_follow_each_other_share_their_reads(window):
+    """Across a split's edge and a tile's. The last is the next token of another text."""
+    kernels = gpu_kernels()
+    layer = attention_layer(kernels, 6, 1, 16, window=window)
+    texts, pages = [random_floats(s, 70, 128) for s in range(2)], [range(5), range(5, 10)]
+
+    def step(*parts):
+        batch = make_batch(
+            [span for _, span in parts], [pages[s] for s, _ in parts], kernels.device
+        )
+        rows = torch.cat([texts[s][span] for s, span in parts]).to(kernels.device)
+        return kernels.attention(layer, batch, rows)
+
+    step((0, range(62)), (1, range(68)))
+    rows = [*((0, at) for at in range(62, 68)), (1, 68)]
+    got = step(*((s, range(at, at + 1)) for s, at in rows))
+    expected = torch.stack([references.attention(layer, texts[s])[at] for s, at in rows])
+    assert references.relative_error(got, expected) < BOUNDS[16]
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantised_caches(kernels, bits):
     layer = attention_layer(kernels, 2, 1, 96, bits)

@@ -9,7 +9,7 @@ from ktserve.kernels import references
 from ktserve.kernels.gpu.attention import delta_prefill
 from ktserve.kernels.layers import Convolution, DeltaLayer
 from ktserve.kernels.references import relative_error
-from tests.devices import HAS_GPU, gpu_kernels, random_floats
+from tests.devices import HAS_GPU, cpu_kernels, gpu_kernels, random_floats
 from tests.test_attention import BOUNDS, make_batch, norm
 
 KEY_DIM, DIM, SLOTS = 32, 16, 7
@@ -38,15 +38,13 @@ def random_inputs(layer, seed, tokens):
 
 
 def worst_error(kernels, kernel, reference, texts, steps):
-    """A step lists (text, span, slots). A GPU gets its inputs as columns of one tensor."""
+    """A step lists (text, span, slots). Its inputs are columns of one tensor."""
     expected, errors = [reference(*inputs) for inputs in texts], []
     for step in steps:
         _, spans, slots = zip(*step, strict=True)
         batch = make_batch(spans, [range(16)] * len(step), kernels.device, slots)
         rows = torch.cat([torch.cat(texts[text], dim=1)[span] for text, span, _ in step])
         inputs = rows.to(kernels.device).split([x.shape[1] for x in texts[0]], dim=1)
-        if not isinstance(kernels, CudaDevice):
-            inputs = [x.contiguous() for x in inputs]
         wanted = torch.cat([expected[text][span] for text, span, _ in step])
         errors.append(relative_error(kernel(batch, *inputs), wanted))
     return max(errors)
@@ -87,6 +85,20 @@ def test_prompts_resume_from_slots_and_snapshots(kernels, options):
     texts = [random_inputs(layer, seed, 19) for seed in range(2)]
     rounds = HAS_GPU and isinstance(kernels, CudaDevice)
     assert delta_error(kernels, layer, texts, PROMPTS) < (BOUNDS[16] if rounds else EXACT)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+def test_a_step_in_pieces_carries_states_and_snapshots(size):
+    kernels = cpu_kernels()
+    layer = delta_layer(kernels)
+
+    def in_pieces(batch, qkvz, ba):
+        parts = [(piece, qkvz[rows], ba[rows]) for rows, piece in batch.pieces(size)]
+        return torch.cat([kernels.delta_net(layer, *part) for part in parts])
+
+    texts = [random_inputs(layer, seed, 19) for seed in range(2)]
+    reference = partial(references.delta_net, layer)
+    assert worst_error(kernels, in_pieces, reference, texts, PROMPTS) < EXACT
 
 
 @pytest.mark.parametrize("by_channel", [False, True])

@@ -211,4 +211,4 @@ def test_latent_attention_over_a_selection(kernels, rotated, bits, sparsity):
 def _few_splits(monkeypatch):
     """The interpreter takes as long for an empty split as for a full one."""
     for module in (mla, selected_gqa):
-        monkeypatch.setattr(module, "_SPLITS", 4)
+        monkeypatch.setattr(module, "_MOST_SPLITS", 4)

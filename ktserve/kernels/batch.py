@@ -1,7 +1,7 @@
 """The tokens of one step, packed sequence after sequence."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -46,6 +46,7 @@ class Batch:
     has_drafts: bool = False  # Whether it may have some, now or in a replay.
     _views: dict[int, "Batch"] = field(default_factory=dict, init=False)
     _copies: dict[torch.device, "Batch"] = field(default_factory=dict, init=False)
+    _pieces: dict[int, list[tuple[slice, "Batch"]]] = field(default_factory=dict, init=False)
     # What the last indexer chose, for later layers that have none.
     selection: Selection | None = field(default=None, init=False)
 
@@ -79,8 +80,33 @@ class Batch:
         lengths = self.token_starts.diff()
         return self.page_starts[:-1].repeat_interleave(lengths, output_size=self.tokens)
 
-    def pieces(self, size: int) -> Iterator[tuple[slice, "Batch"]]:
+    def pieces(self, size: int) -> list[tuple[slice, "Batch"]]:
         """Steps of at most `size` tokens that do the same in turn."""
+        if size not in self._pieces:
+            self._pieces[size] = list(self._cut(size))
+        return self._pieces[size]
+
+    def in_pieces(
+        self, size: int, mix: Callable[[torch.Tensor, "Batch"], torch.Tensor], x: torch.Tensor
+    ) -> torch.Tensor:
+        """mix(x, self), for a mixer that is to see at most `size` tokens at a time."""
+        if self.tokens <= size:
+            return mix(x, self)
+        out = torch.empty_like(x)
+        for rows, piece in self.pieces(size):
+            out[rows] = mix(x[rows], piece)
+        return out
+
+    def _states_of(self, sequences: slice, done: int, token_starts: torch.Tensor) -> torch.Tensor:
+        """For a piece. Its first sequence has had `done` tokens, and its last may have more."""
+        states = self.states[sequences].clone()
+        read, write, snapshot, after = states.unbind(1)
+        if done:
+            read[0], after[0] = write[0], after[0] - done
+        snapshot.masked_fill_((after < 1) | (after > token_starts.diff()), -1)
+        return states
+
+    def _cut(self, size: int) -> Iterator[tuple[slice, "Batch"]]:
         starts = list(itertools.accumulate(map(len, self.spans), initial=0))
         for first in range(0, self.tokens, size):
             rows = slice(first, first + size)
@@ -90,13 +116,16 @@ class Batch:
             ]
             kept = [sequence for sequence, span in enumerate(cut) if span]
             bounds = slice(kept[0], kept[-1] + 2)
+            token_starts = (self.token_starts[bounds] - first).clamp(0, size)
+            done = first - starts[kept[0]]
             # Copies, as Triton would compile kernels again for a pointer that is less aligned.
             piece = replace(
                 self,
                 spans=[span for span in cut if span],
                 **{n: getattr(self, n)[rows].clone() for n in ("token_ids", "positions", "slots")},
                 shifted_rows=self.angle_rows[rows].clone(),
-                token_starts=(self.token_starts[bounds] - first).clamp(0, size),
+                token_starts=token_starts,
+                states=self._states_of(slice(kept[0], kept[-1] + 1), done, token_starts),
                 page_starts=self.page_starts[bounds].clone(),
                 logit_rows=None,
                 other_groups={

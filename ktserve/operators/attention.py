@@ -5,6 +5,7 @@ import torch
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.layers import AttentionLayer, Norm
 from ktserve.kernels.selection import Selection
+from ktserve.kernels.sizes import PIECE_TOKENS
 from ktserve.operators.base import Mixer
 from ktserve.operators.dense import MergedLinear, epsilon_of, norm_to_fuse, normalise
 from ktserve.operators.runtime import Runtime
@@ -29,8 +30,13 @@ class GroupedQueryAttention(Mixer):
 
     def workspace_bytes(self, tokens: int) -> int:
         heads = (14 if self._gated else 10) * self.query_heads + 8 * self.kv_heads
+        tokens = self._piece_tokens(tokens)
         selecting = self.indexer.workspace_bytes(tokens) if self.is_sparse else 0
         return tokens * heads * self.head_dim + selecting
+
+    def _piece_tokens(self, tokens: int) -> int:
+        """A step stays whole where there is a window, as an image's tokens may see later ones."""
+        return tokens if self.window else min(tokens, 2 * PIECE_TOKENS)
 
     def _window(self) -> int:
         """Families keep it on the module or on the config, which may limit it to some layers."""
@@ -72,6 +78,10 @@ class GroupedQueryAttention(Mixer):
         return [self.layer.keys.data, self.layer.values.data]
 
     def forward(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
+        batch = batch.to(x.device).for_group(self.window)
+        return batch.in_pieces(self._piece_tokens(batch.tokens), self._attend, x)
+
+    def _attend(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
         qkv = self._qkv(x)
         if self._norms_apart:
             widths = [linear.out_features for linear in self._projections]
@@ -85,7 +95,6 @@ class GroupedQueryAttention(Mixer):
                 else:
                     heads = part.unflatten(1, (count, -1))[:, :, : self.head_dim]
                     heads.copy_(norm(heads))
-        batch = batch.to(x.device).for_group(self.window)
         if self.is_sparse:
             selection = Selection(self.indexer(x, batch), self.indexer.sparsity)
             return self.o_proj(self.kernels.selected_attention(self.layer, batch, qkv, selection))

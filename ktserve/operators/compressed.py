@@ -149,13 +149,7 @@ class CompressedAttention(Mixer):
         return list(zip(self._groups, self.paged_tensors(), strict=True))
 
     def forward(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
-        batch = batch.to(x.device)
-        if batch.tokens <= PIECE_TOKENS:
-            return self._attend(x, batch)
-        out = torch.empty_like(x)
-        for rows, piece in batch.pieces(PIECE_TOKENS):
-            out[rows] = self._attend(x[rows], piece)
-        return out
+        return batch.to(x.device).in_pieces(PIECE_TOKENS, self._attend, x)
 
     def _attend(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
         both = self._project(x)

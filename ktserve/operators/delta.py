@@ -6,6 +6,7 @@ import torch
 
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.layers import DeltaLayer, Norm
+from ktserve.kernels.sizes import PIECE_TOKENS
 from ktserve.operators.base import Mixer, is_power_of_two
 from ktserve.operators.dense import MergedLinear
 from ktserve.operators.runtime import Runtime
@@ -19,6 +20,7 @@ class DeltaRule(Mixer):
 
     layer: DeltaLayer
     verifies_drafts = True
+    _PIECE_TOKENS = 2 * PIECE_TOKENS
 
     def size_state(self, heads: int, key_dim: int, value_dim: int) -> None:
         self.require(self.config.hidden_act == "silu", "the silu activation")
@@ -27,13 +29,14 @@ class DeltaRule(Mixer):
         self._shapes = [(self.conv_kernel_size - 1, self.conv_dim), (heads, key_dim, value_dim)]
         self.state_bytes = torch.float32.itemsize * sum(map(math.prod, self._shapes))
 
-    def rule_bytes(self, tokens: int, decayed_width: int) -> int:
-        """For q, k, v and z, their convolution, and the output with its copy for a product.
+    def rule_bytes(self, tokens: int, gate_width: int, decayed_width: int) -> int:
+        """For the projections, their convolution, and the output with its copy for a product.
 
         On a GPU the convolution is in halves, and what solves its chunks goes before the output.
         """
         heads, _, dim = self._shapes[1]
-        inputs, output = 4 * (self.conv_dim + heads * dim), 6 * heads * dim
+        inputs, output = 4 * (self.conv_dim + heads * dim + gate_width), 6 * heads * dim
+        tokens = min(tokens, self._PIECE_TOKENS)
         if self.generate_device == "cpu":
             return tokens * (inputs + 4 * self.conv_dim + output)
         solved = heads * _SOLVED_BYTES + 2 * decayed_width
@@ -50,6 +53,9 @@ class DeltaRule(Mixer):
     def state_tensors(self) -> list[torch.Tensor]:
         return [self.layer.histories, self.layer.states]
 
+    def forward(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return batch.to(x.device).in_pieces(self._PIECE_TOKENS, self._mix, x)
+
 
 class GatedDeltaNet(DeltaRule):
     replayable = True
@@ -60,7 +66,7 @@ class GatedDeltaNet(DeltaRule):
         self.size_state(self.num_v_heads, self.head_k_dim, self.head_v_dim)
 
     def workspace_bytes(self, tokens: int) -> int:
-        return self.rule_bytes(tokens, decayed_width=0) + 8 * tokens * self.num_v_heads
+        return self.rule_bytes(tokens, 2 * self.num_v_heads, decayed_width=0)
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
@@ -83,8 +89,8 @@ class GatedDeltaNet(DeltaRule):
             sigmoid_gate=getattr(self.norm, "activation", None) == "sigmoid",
         )
 
-    def forward(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
-        mixed = self.kernels.delta_net(self.layer, batch.to(x.device), self._qkvz(x), self._ba(x))
+    def _mix(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
+        mixed = self.kernels.delta_net(self.layer, batch, self._qkvz(x), self._ba(x))
         return self.out_proj(mixed)
 
 
@@ -101,7 +107,9 @@ class ChannelDeltaNet(DeltaRule):
         self.size_state(self.num_heads, self.head_dim, self.head_dim)
 
     def workspace_bytes(self, tokens: int) -> int:
-        return self.rule_bytes(tokens, decayed_width=3 * self.qkv_dim) + 4 * tokens * self.qkv_dim
+        return self.rule_bytes(
+            tokens, self.num_heads + self.qkv_dim, decayed_width=3 * self.qkv_dim
+        )
 
     def attach(self, runtime: Runtime) -> None:
         super().attach(runtime)
@@ -120,8 +128,8 @@ class ChannelDeltaNet(DeltaRule):
             least_log_decay=float(self._least),
         )
 
-    def forward(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def _mix(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
         z = self.g_b_proj(self.g_a_proj(x))
         a = self.forget_gate.f_b_proj(self.forget_gate.f_a_proj(x))
         inputs = (self._qkv(x), self.b_proj(x), z, a)
-        return self.o_proj(self.kernels.delta_net(self.layer, batch.to(x.device), *inputs))
+        return self.o_proj(self.kernels.delta_net(self.layer, batch, *inputs))

@@ -16,15 +16,16 @@ from ktserve.kernels.gpu.attention.kv_pages import load_vectors, store_vector
 from ktserve.kernels.gpu.attention.mla import latent_tiles
 from ktserve.kernels.gpu.attention.softmax import (
     LOG2_E,
+    Splits,
     add_to_softmax,
-    join,
+    count_splits,
     nothing_seen,
     split_length,
 )
 from ktserve.kernels.gpu.gemm.linear import linear_by_heads
 from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 
-_SPLITS = 16
+_MOST_SPLITS = 16
 
 
 @StartsEarly
@@ -123,14 +124,14 @@ def _attend_to_window_and_entries(
     TOP_K: tl.constexpr,
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
-    SPLITS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     """Splits share out one list: the window, then the entries. `lasts` gets its last place.
 
-    With several splits, the sink is left to `join`.
+    With several splits, the sink is left to their join.
     """
-    token, split = first_token + tl.program_id(0).to(tl.int64), tl.program_id(2)
+    token = first_token + tl.program_id(0).to(tl.int64)
+    split, splits = tl.program_id(2), tl.num_programs(2)
     length = tl.load(positions + token) + 1
     await_inputs()
     near = tl.minimum(length, WINDOW)
@@ -140,11 +141,11 @@ def _attend_to_window_and_entries(
         chosen += token * TOP_K
     elif entries is not None:
         count += length // SPAN
-    if SPLITS > 1:
+    if log_totals is not None:
         tl.store(lasts + token, count - 1, (split == 0) & (tl.program_id(1) == 0))
-    start = split * split_length(count, SPLITS, KEYS)
+    start = split * split_length(count, splits, KEYS)
     if start < count:
-        end = tl.minimum(count, start + split_length(count, SPLITS, KEYS))
+        end = tl.minimum(count, start + split_length(count, splits, KEYS))
         head, dim = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, DIM)[None, :]
         row, real = token * HEADS + head, head < HEADS
         turn = angles + (length - 1) * ROTATED
@@ -177,8 +178,8 @@ def _attend_to_window_and_entries(
                 BITS=BITS,
             )
         peak, total, mixed = state
-        part = row * SPLITS + split
-        if SPLITS > 1:
+        part = row * splits + split
+        if log_totals is not None:
             tl.store(log_totals + part, peak + tl.log2(total), real)
         else:
             total += tl.exp2(tl.load(sinks + head, real, other=0.0) * LOG2_E - peak)
@@ -192,16 +193,17 @@ def _attend(
     queries: torch.Tensor,
     chosen: torch.Tensor | None,
     tokens: range,
-    splits: int,
+    decoding: bool,
 ) -> None:
-    """Replaces the queries of `tokens` by their mixes. With several splits those start at 0."""
+    """Replaces the queries of `tokens` by their mixes. Those that are decoding start at 0."""
     heads, dim, bits, compressor = layer.heads, layer.keys.width, layer.keys.bits, layer.compressor
-    tiles = latent_tiles(heads, splits > 1, bits)
+    tiles = latent_tiles(heads, decoding, bits)
+    blocks = triton.cdiv(heads, tiles["ROWS"])
+    count = count_splits(len(tokens) * blocks, _MOST_SPLITS) if decoding else 1
     # A program has read its queries before it writes, so one split needs no memory of its own.
-    parts = queries.new_empty(len(tokens), heads, splits, dim) if splits > 1 else queries
-    log_totals = queries.new_empty(len(tokens), heads, splits)
-    lasts = batch.positions.new_empty(len(tokens))
-    _attend_to_window_and_entries[len(tokens), triton.cdiv(heads, tiles["ROWS"]), splits](
+    splits = Splits.new(queries, len(tokens), heads, count, dim) if decoding else None
+    parts, log_totals, lasts = splits or (queries, None, None)
+    _attend_to_window_and_entries[len(tokens), blocks, count](
         queries=queries,
         keys=layer.keys.data,
         entries=compressor.entries.data if compressor else None,
@@ -225,11 +227,10 @@ def _attend(
         SPAN=compressor.span if compressor else 1,
         TOP_K=0 if chosen is None else chosen.shape[-1],
         BITS=bits,
-        SPLITS=splits,
         **tiles,
     )
-    if splits > 1:
-        join(parts, log_totals, lasts, tiles["KEYS"], queries, sinks=layer.sinks)
+    if splits:
+        splits.join(tiles["KEYS"], queries, sinks=layer.sinks)
 
 
 def compressed_attention(
@@ -253,9 +254,9 @@ def compressed_attention(
         BITS=layer.keys.bits,
     )
     if singles := batch.single_token_sequences:
-        _attend(layer, batch, queries, chosen, range(singles), _SPLITS)
+        _attend(layer, batch, queries, chosen, range(singles), decoding=True)
     if singles < batch.tokens:
-        _attend(layer, batch, queries, chosen, range(singles, batch.tokens), 1)
+        _attend(layer, batch, queries, chosen, range(singles, batch.tokens), decoding=False)
     groups = layer.output_groups
     out = queries.new_empty(batch.tokens, groups, layer.output.shape.rows // groups)
     linear_by_heads(layer.output, queries.view(batch.tokens, groups, -1), out)

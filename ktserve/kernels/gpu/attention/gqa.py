@@ -13,9 +13,9 @@ from ktserve.kernels.gpu.attention.rotation import head_shape, query_at, rotate_
 from ktserve.kernels.gpu.attention.shared_memory import has_large_shared_memory
 from ktserve.kernels.gpu.attention.softmax import (
     LOG2_E,
+    Splits,
     add_to_softmax,
     count_splits,
-    join,
     nothing_seen,
     split_length,
 )
@@ -65,10 +65,10 @@ def _attend(
             page = tl.load(pages + (stored >> 4))[:, None]
         at = (page.to(tl.int64) * KV_HEADS + head) * 16 + (stored & 15)[:, None]
         scores = tl.dot(queries, tl.trans(load_vectors(keys, at, dim, DIM, BITS)))
+        # Finite, as a row may see none of a block. Its first real score wipes these out.
         if last_seen is not None:
-            scores = tl.where(position[None, :] <= last_seen[:, None], scores, -float("inf"))
+            scores = tl.where(position[None, :] <= last_seen[:, None], scores, -1e30)
         if WINDOW:
-            # Finite, as a row may see none of a block. Its first real score wipes these out.
             scores = tl.where(position[None, :] > own[:, None] - WINDOW, scores, -1e30)
         state = add_to_softmax(state, scores, load_vectors(values, at, dim, DIM, BITS))
     return state
@@ -134,6 +134,25 @@ def _attend_to_prompts(
         tl.store(out + at, mixed, inside)
 
 
+@triton.jit
+def _run_at(token: tl.tensor, batch: tl.tuple, tokens: tl.tensor, MOST: tl.constexpr) -> tl.tensor:
+    """How many single tokens from this one on follow each other in one text, as drafts do.
+
+    Runs are cut at every multiple of MOST. It is 0 for a token in an earlier one's run.
+    """
+    positions, slots, page_starts, pages = batch
+    step = tl.arange(0, 64)
+    later = token + step
+    may_follow = (later % MOST != 0) & (later < tokens)
+    before = tl.load(positions + later - 1, may_follow, other=0)
+    may_follow &= tl.load(positions + later, may_follow, other=0) == before + 1
+    page = tl.load(
+        pages + tl.load(page_starts + later, may_follow, other=0) + before // 16, may_follow
+    )
+    follows = may_follow & (page == tl.load(slots + later - 1, may_follow, other=0) // 16)
+    return tl.min(tl.where(follows == (step == 0), step, MOST))
+
+
 @StartsEarly
 @triton.jit
 def _attend_to_splits(
@@ -143,8 +162,10 @@ def _attend_to_splits(
     positions: tl.tensor,
     page_starts: tl.tensor,
     pages: tl.tensor,
+    slots: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
+    lasts: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -155,31 +176,33 @@ def _attend_to_splits(
     KEYS: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """One token's query heads that share a cache head, over one split of its context."""
-    token, head, split, splits = (
-        tl.program_id(0),
-        tl.program_id(1),
-        tl.program_id(2),
-        tl.num_programs(2),
-    )
-    length = tl.load(positions + token) + 1
-    seen = tl.minimum(length, WINDOW) if WINDOW else length
-    cache = keys, values, pages + tl.load(page_starts + token), head
-    start = length - seen + split * split_length(seen, splits, KEYS)
-    if start < length:
-        end = tl.minimum(length, start + split_length(seen, splits, KEYS))
-        member, dim = tl.arange(0, ROWS), tl.arange(0, DIM_BLOCK)[None, :]
-        inside = (member[:, None] < GROUP) & (dim < DIM)
-        row = (token * KV_HEADS + head) * GROUP + member
+    """A run of tokens' query heads that share a cache head, over one split of their context."""
+    first, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    position, splits = tl.load(positions + first), tl.num_programs(2)
+    batch = positions, slots, page_starts, pages
+    count = _run_at(first, batch, tl.num_programs(0), ROWS // GROUP)
+    oldest = tl.maximum(position + 1 - WINDOW, 0) if WINDOW else 0
+    seen = position + count - oldest
+    start = oldest + split * split_length(seen, splits, KEYS)
+    if (count > 0) & (start < position + count):
+        end = tl.minimum(position + count, start + split_length(seen, splits, KEYS))
+        cache = keys, values, pages + tl.load(page_starts + first + count - 1), head
+        step, member = tl.arange(0, ROWS) // GROUP, tl.arange(0, ROWS) % GROUP
+        row, dim = (
+            ((first + step) * KV_HEADS + head) * GROUP + member,
+            tl.arange(0, DIM_BLOCK)[None, :],
+        )
+        inside, own = (step[:, None] < count) & (dim < DIM), position + step
         await_inputs()
         queries = tl.load(rotated + row[:, None] * DIM + dim, inside, other=0.0)
-        state, last = nothing_seen(ROWS, DIM_BLOCK), tl.zeros((ROWS,), tl.int32) + (end - 1)
+        state, last = nothing_seen(ROWS, DIM_BLOCK), tl.minimum(own, end - 1)
         peak, total, mixed = _attend(
-            state, queries, cache, start, end, last, KV_HEADS, DIM, KEYS, BITS, AHEAD
+            state, queries, cache, start, end, last, KV_HEADS, DIM, KEYS, BITS, AHEAD, WINDOW, own
         )
         part = row * splits + split
         tl.store(parts + part[:, None] * DIM + dim, mixed / total[:, None], inside)
-        tl.store(log_totals + part, peak + tl.log2(total), member < GROUP)
+        tl.store(log_totals + part, peak + tl.log2(total), step < count)
+        tl.store(lasts + first + step, seen - 1, (step < count) & (member + head + split == 0))
 
 
 def _options(rows: int, keys: int, warps: int, stages: int, ahead: bool = True) -> dict[str, Any]:
@@ -201,7 +224,12 @@ def _prompt_tiles(width: int, bits: int) -> dict[str, Any]:
 
 def _split_tiles(width: int, bits: int, group: int) -> dict[str, Any]:
     _, keys, stages = _small_tiles(width, bits)
-    return _options(max(16, triton.next_power_of_2(group)), keys, 4 if width <= 256 else 8, stages)
+    return _options(
+        max(32 if width <= 256 else 16, triton.next_power_of_2(group)),
+        keys,
+        4 if width <= 256 else 8,
+        stages,
+    )
 
 
 def attention(layer: AttentionLayer, batch: Batch, qkv: torch.Tensor) -> torch.Tensor:
@@ -213,15 +241,12 @@ def attention(layer: AttentionLayer, batch: Batch, qkv: torch.Tensor) -> torch.T
     sizes = {"KV_HEADS": layer.kv_heads, "GROUP": group, "DIM": dim, "DIM_BLOCK": width}
     sizes |= {"WINDOW": layer.window, "BITS": bits}
     if singles := batch.single_token_sequences:
-        splits, tiles = count_splits(singles * layer.kv_heads), _split_tiles(width, bits, group)
-        parts = qkv.new_empty(singles, layer.query_heads, splits, dim)
-        log_totals = qkv.new_empty(singles, layer.query_heads, splits)
+        splits, tiles = count_splits(singles * layer.kv_heads, 64), _split_tiles(width, bits, group)
+        outputs = Splits.new(qkv, singles, layer.query_heads, splits, dim)
         _attend_to_splits[singles, layer.kv_heads, splits](
-            *inputs, batch.pages, parts, log_totals, **sizes, **tiles
+            *inputs, batch.pages, batch.slots, *outputs, **sizes, **tiles
         )
-        join(
-            parts, log_totals, batch.positions, tiles["KEYS"], out, layer.window, gates, layer.sinks
-        )
+        outputs.join(tiles["KEYS"], out, gates, layer.sinks)
     if prompts := batch.sequences - singles:
         last_seen, tiles = batch.last_seen if layer.window else None, _prompt_tiles(width, bits)
         blocks = triton.cdiv(batch.longest_run, tiles["ROWS"])

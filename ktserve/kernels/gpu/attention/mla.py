@@ -23,8 +23,9 @@ from ktserve.kernels.gpu.attention.selection import (
 )
 from ktserve.kernels.gpu.attention.shared_memory import has_large_shared_memory
 from ktserve.kernels.gpu.attention.softmax import (
+    Splits,
     add_to_softmax,
-    join,
+    count_splits,
     nothing_seen,
     split_length,
 )
@@ -34,7 +35,7 @@ from ktserve.kernels.layers import LatentLayer
 from ktserve.kernels.selection import Selection
 from ktserve.kernels.sizes import LATENT_TOKENS
 
-_SPLITS = 32
+_MOST_SPLITS = 32
 _KEYS = 32
 
 
@@ -82,6 +83,7 @@ def _attend_to_latents(
     pages: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
+    lasts: tl.tensor,
     scale: tl.tensor,
     first_token: tl.tensor,
     STRIDE: tl.constexpr,
@@ -91,19 +93,17 @@ def _attend_to_latents(
     ROTATED: tl.constexpr,
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
-    SPLITS: tl.constexpr,
     KEYS: tl.constexpr,
     chosen: tl.tensor = None,
-    last_listed: tl.tensor = None,
     TOP_K: tl.constexpr = 0,
     SPAN: tl.constexpr = 1,
     RECENT: tl.constexpr = 0,
 ) -> None:
     """`absorbed` and the outputs start at `first_token`, and the other tensors at token 0.
 
-    With `chosen`, splits share out the list of tokens seen, whose end join is told.
+    The outputs are a `Splits`, or `parts` alone. With `chosen`, only the tokens seen are split.
     """
-    local, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
+    local, split, splits = tl.program_id(1).to(tl.int64), tl.program_id(2), tl.num_programs(2)
     token = first_token + local
     length = tl.load(positions + token) + 1
     await_inputs()
@@ -111,10 +111,11 @@ def _attend_to_latents(
     if chosen is not None:
         seen -= count_skipped(length, TOP_K, SPAN, RECENT)
         chosen += token * TOP_K
-        tl.store(last_listed + local, seen - 1, (tl.program_id(0) == 0) & (split == 0))
-    start = split * split_length(seen, SPLITS, KEYS)
+    if lasts is not None:
+        tl.store(lasts + local, seen - 1, (tl.program_id(0) == 0) & (split == 0))
+    start = split * split_length(seen, splits, KEYS)
     if start < seen:
-        end = tl.minimum(seen, start + split_length(seen, SPLITS, KEYS))
+        end = tl.minimum(seen, start + split_length(seen, splits, KEYS))
         head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
         real = head[:, None] < HEADS
         dim = tl.arange(0, RANK)[None, :]
@@ -144,9 +145,9 @@ def _attend_to_latents(
             scores = tl.where(listed[None, :] < end, scores, -float("inf"))
             state = add_to_softmax(state, scores, latents)
         peak, total, mixed = state
-        part = (local * HEADS + head) * SPLITS + split
+        part = (local * HEADS + head) * splits + split
         tl.store(parts + part[:, None] * RANK + dim, mixed / total[:, None], real)
-        if SPLITS > 1:
+        if log_totals is not None:
             tl.store(log_totals + part, peak + tl.log2(total), head < HEADS)
 
 
@@ -172,30 +173,28 @@ def latent_attention(
     out = queries.new_empty(batch.tokens, heads, layer.value_up.shape.rows // heads)
     by_head = queries.unflatten(1, (heads, plain + rotated))
 
-    def attend(first: int, end: int, first_pages: torch.Tensor, splits: int) -> None:
-        count, options = end - first, latent_tiles(heads, splits > 1, layer.keys.bits)
+    def attend(first: int, end: int, first_pages: torch.Tensor, decoding: bool) -> None:
+        count, options = end - first, latent_tiles(heads, decoding, layer.keys.bits)
         mixed = absorbed = out.new_empty(count, heads, rank)
         linear_by_heads(layer.key_up, by_head[first:end, :, :plain], absorbed)
+        tiles = triton.cdiv(heads, options["ROWS"])
+        splits = count_splits(count * tiles, _MOST_SPLITS) if decoding else 1
         # A program has read its queries before it writes, so one split needs no memory of its own.
-        parts = out.new_empty(count, heads, splits, rank) if splits > 1 else mixed
-        logs, last_listed = out.new_empty(count, heads, splits), batch.positions
+        parts = Splits.new(out, count, heads, splits, rank) if decoding else None
         if selection:
-            last_listed = last_listed.new_empty(count)
-            options |= {"chosen": selection.chosen, "last_listed": last_listed}
-            options |= sparsity_constants(selection.sparsity)
-        _attend_to_latents[triton.cdiv(heads, options["ROWS"]), count, splits](
+            options |= {"chosen": selection.chosen, **sparsity_constants(selection.sparsity)}
+        _attend_to_latents[tiles, count, splits](
             *(absorbed, queries, layer.keys.data, layer.angles, batch.positions, first_pages),
-            *(batch.pages, parts, logs, layer.scale / math.log(2), first, queries.stride(0)),
-            *(heads, plain, rank, rotated, layer.keys.bits),
-            SPLITS=splits,
+            *(batch.pages, *(parts or (mixed, None, None)), layer.scale / math.log(2), first),
+            *(queries.stride(0), heads, plain, rank, rotated, layer.keys.bits),
             **options,
         )
-        if splits > 1:
-            join(parts, logs, last_listed, options["KEYS"], mixed)
+        if parts:
+            parts.join(options["KEYS"], mixed)
         linear_by_heads(layer.value_up, mixed, out[first:end])
 
     if singles := batch.single_token_sequences:
-        attend(0, singles, batch.page_starts, _SPLITS)
+        attend(0, singles, batch.page_starts, decoding=True)
     if singles == batch.tokens:
         return out.flatten(1)
     first_pages = batch.first_pages()
@@ -212,5 +211,5 @@ def latent_attention(
         else:
             end = starts[sequences[-1] + 1]
             for first in range(starts[sequences[0]], end, LATENT_TOKENS):
-                attend(first, min(first + LATENT_TOKENS, end), first_pages, 1)
+                attend(first, min(first + LATENT_TOKENS, end), first_pages, decoding=False)
     return out.flatten(1)

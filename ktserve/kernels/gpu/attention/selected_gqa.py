@@ -18,8 +18,9 @@ from ktserve.kernels.gpu.attention.selection import (
     sparsity_constants,
 )
 from ktserve.kernels.gpu.attention.softmax import (
+    Splits,
     add_to_softmax,
-    join,
+    count_splits,
     nothing_seen,
     split_length,
 )
@@ -28,7 +29,7 @@ from ktserve.kernels.gpu.rowwise import sigmoid
 from ktserve.kernels.layers import AttentionLayer
 from ktserve.kernels.selection import Selection
 
-_SPLITS = 32
+_MOST_SPLITS = 32
 _TUNE: dict[str, int] = {}
 
 
@@ -45,7 +46,7 @@ def _attend_to_selected(
     pages: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
-    last_listed: tl.tensor,
+    lasts: tl.tensor,
     first_token: tl.tensor,
     STRIDE: tl.constexpr,
     LISTS: tl.constexpr,
@@ -59,18 +60,17 @@ def _attend_to_selected(
     DIM: tl.constexpr,
     GATED: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
-    SPLITS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """With one split, `parts` is the output. Otherwise the three outputs are for join."""
+    """With one split, `parts` is the output. Otherwise the three outputs are a `Splits`."""
     token = first_token + tl.program_id(0).to(tl.int64)
-    head, split = tl.program_id(1), tl.program_id(2)
+    head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     length = tl.load(positions + token) + 1
     skipped = count_skipped(length, TOP_K, SPAN, RECENT)
     seen = length - skipped
-    start = split * split_length(seen, SPLITS, KEYS)
+    start = split * split_length(seen, splits, KEYS)
     if start < seen:
-        end = tl.minimum(seen, start + split_length(seen, SPLITS, KEYS))
+        end = tl.minimum(seen, start + split_length(seen, splits, KEYS))
         member, dim = tl.arange(0, ROWS), tl.arange(0, DIM_BLOCK)[None, :]
         inside = (member[:, None] < GROUP) & (dim < DIM)
         own = qkv + token * STRIDE + (head * GROUP + member[:, None]) * (DIM * (1 + GATED)) + dim
@@ -90,10 +90,10 @@ def _attend_to_selected(
             state = add_to_softmax(state, scores, load_vectors(values, at, dim, DIM, BITS))
         peak, total, mixed = state
         mixed /= total[:, None]
-        part = row * SPLITS + split
-        if SPLITS > 1:
+        part = row * splits + split
+        if log_totals is not None:
             tl.store(log_totals + part, peak + tl.log2(total), member < GROUP)
-            tl.store(last_listed + token, seen - 1, (head == 0) & (split == 0))
+            tl.store(lasts + token, seen - 1, (head == 0) & (split == 0))
         elif GATED:
             mixed *= sigmoid(tl.load(own + DIM, inside, other=0.0))
         tl.store(parts + part[:, None] * DIM + dim, mixed, inside)
@@ -106,11 +106,6 @@ def selected_attention(
     heads, dim, bits = layer.query_heads, layer.head_dim, layer.keys.bits
     group, singles = heads // layer.kv_heads, batch.single_token_sequences
     out = qkv.new_empty(batch.tokens, heads * dim)
-    parts, logs = (
-        qkv.new_empty(singles, heads, _SPLITS, dim),
-        qkv.new_empty(singles, heads, _SPLITS),
-    )
-    last_listed = batch.positions.new_empty(singles)
     shape = {
         "KV_HEADS": layer.kv_heads,
         "GROUP": group,
@@ -120,8 +115,9 @@ def selected_attention(
         "KEYS": 64 if dim <= 128 else 32,
     }
 
-    def attend(tokens: range, first_pages: torch.Tensor, splits: int) -> None:
-        _attend_to_selected[len(tokens), layer.kv_heads, splits](
+    def attend(tokens: range, first_pages: torch.Tensor, splits: Splits | None) -> None:
+        parts, log_totals, lasts = splits or (out, None, None)
+        _attend_to_selected[len(tokens), layer.kv_heads, parts.shape[2] if splits else 1](
             rotated=queries,
             qkv=qkv,
             keys=layer.keys.data,
@@ -130,24 +126,24 @@ def selected_attention(
             positions=batch.positions,
             first_pages=first_pages,
             pages=batch.pages,
-            parts=parts if splits > 1 else out,
-            log_totals=logs if splits > 1 else None,
-            last_listed=last_listed if splits > 1 else None,
+            parts=parts,
+            log_totals=log_totals,
+            lasts=lasts,
             first_token=tokens.start,
             STRIDE=qkv.stride(0),
             LISTS=selection.chosen.shape[1],
             **sparsity_constants(selection.sparsity),
             BITS=bits,
             ROWS=max(16, triton.next_power_of_2(group)),
-            SPLITS=splits,
             **shape,
             **{"num_stages": 2 if bits == 16 else 1, **_TUNE},
         )
 
     if singles:
-        attend(range(singles), batch.page_starts, _SPLITS)
-        gates = qkv[:, dim:] if layer.gated else None
-        join(parts, logs, last_listed, shape["KEYS"], out, gates=gates)
+        count = count_splits(singles * layer.kv_heads, _MOST_SPLITS)
+        splits = Splits.new(qkv, singles, heads, count, dim)
+        attend(range(singles), batch.page_starts, splits)
+        splits.join(shape["KEYS"], out, qkv[:, dim:] if layer.gated else None)
     if singles < batch.tokens:
-        attend(range(singles, batch.tokens), batch.first_pages(), 1)
+        attend(range(singles, batch.tokens), batch.first_pages(), None)
     return out

@@ -1,6 +1,7 @@
 """The running softmax of every attention kernel, and the join of a context's splits."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,8 +13,8 @@ from ktserve.kernels.gpu.rowwise import sigmoid
 LOG2_E = tl.constexpr(1 / math.log(2))
 # Enough to fill a GPU. Splits past those would only cost memory.
 _PROGRAMS = 512
-_FEWEST_SPLITS, _MOST_SPLITS = 4, 64
-_JOINED_COLUMNS = 128
+_MOST_SPLITS = 64
+_JOINED_COLUMNS = 256
 
 
 @triton.jit
@@ -37,9 +38,9 @@ def split_length(length: tl.tensor, splits: tl.tensor, KEYS: tl.constexpr) -> tl
     return tl.cdiv(length, splits * KEYS) * KEYS
 
 
-def count_splits(tiles: int) -> int:
+def count_splits(tiles: int, most: int) -> int:
     """Among how many programs each tile of single tokens' queries shares out its context."""
-    return max(_FEWEST_SPLITS, min(_MOST_SPLITS, _PROGRAMS // tiles))
+    return max(2, min(most, _MOST_SPLITS, _PROGRAMS // tiles))
 
 
 @StartsEarly
@@ -54,7 +55,6 @@ def _join_splits(
     gate_stride: tl.tensor,
     splits: tl.tensor,
     DIM: tl.constexpr,
-    WINDOW: tl.constexpr,
     KEYS: tl.constexpr,
     SPLIT_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -63,8 +63,7 @@ def _join_splits(
     row, split = token * tl.num_programs(0) + head, tl.arange(0, SPLIT_BLOCK)[:, None]
     dim = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     await_inputs()
-    length = tl.load(lasts + token) + 1
-    seen = tl.minimum(length, WINDOW) if WINDOW else length
+    seen = tl.load(lasts + token) + 1
     used, part = split * split_length(seen, splits, KEYS) < seen, row * splits + split
     logs = tl.load(log_totals + part, used, other=-float("inf"))
     values = tl.load(parts + part * DIM + dim, used & (dim < DIM), other=0.0)
@@ -79,27 +78,37 @@ def _join_splits(
     tl.store(out + row * DIM + dim, mixed * scale / total, dim < DIM)
 
 
-def join(
-    parts: torch.Tensor,
-    log_totals: torch.Tensor,
-    lasts: torch.Tensor,
-    keys: int,
-    out: torch.Tensor,
-    window: int = 0,
-    gates: torch.Tensor | None = None,
-    sinks: torch.Tensor | None = None,
-) -> None:
-    """`parts` is [tokens, heads, splits, dim]. A token's splits shared out places 0 to its entry in
-    `lasts`, or a window of them, in blocks of `keys`. Heads' gates are two widths apart."""
-    tokens, heads, splits, dim = parts.shape
-    columns = min(_JOINED_COLUMNS, triton.next_power_of_2(dim))
-    _join_splits[heads, tokens, triton.cdiv(dim, columns)](
-        *(parts, log_totals, lasts, out, gates, sinks),
-        gate_stride=0 if gates is None else gates.stride(0),
-        splits=splits,
-        DIM=dim,
-        WINDOW=window,
-        KEYS=keys,
-        SPLIT_BLOCK=_MOST_SPLITS,
-        COLUMNS=columns,
-    )
+class Splits(NamedTuple):
+    """A token's splits share out places 0 to its entry in `lasts`, as `split_length` says."""
+
+    parts: torch.Tensor  # [tokens, heads, splits, width]: each one's mix of values.
+    log_totals: torch.Tensor  # [tokens, heads, splits]: the base-2 logarithm of its weight.
+    lasts: torch.Tensor
+
+    @staticmethod
+    def new(like: torch.Tensor, tokens: int, heads: int, splits: int, width: int) -> "Splits":
+        parts, lasts = (
+            like.new_empty(tokens, heads, splits, width),
+            like.new_empty(tokens, dtype=torch.int32),
+        )
+        return Splits(parts, like.new_empty(tokens, heads, splits), lasts)
+
+    def join(
+        self,
+        keys: int,
+        out: torch.Tensor,
+        gates: torch.Tensor | None = None,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        """`keys` is the length of a block. Heads' gates are two widths apart."""
+        tokens, heads, splits, dim = self.parts.shape
+        columns = min(_JOINED_COLUMNS, triton.next_power_of_2(dim))
+        _join_splits[heads, tokens, triton.cdiv(dim, columns)](
+            *(*self, out, gates, sinks),
+            gate_stride=0 if gates is None else gates.stride(0),
+            splits=splits,
+            DIM=dim,
+            KEYS=keys,
+            SPLIT_BLOCK=_MOST_SPLITS,
+            COLUMNS=columns,
+        )
