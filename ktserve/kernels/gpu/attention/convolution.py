@@ -18,7 +18,7 @@ from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 from ktserve.kernels.gpu.rowwise import silu
 from ktserve.kernels.layers import Convolution
 
-_PROMPT_TOKENS = 16
+_PROMPT_TOKENS = 32
 _BLOCK = 128
 
 

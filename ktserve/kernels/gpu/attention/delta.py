@@ -45,6 +45,27 @@ def _is_last_reader(count: tl.tensor, READERS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _state_offsets(KEY_DIM: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    """A head's matrix as [rows / 16, columns / 8, 16, 8].
+
+    Loaded in this shape, each warp gets whole columns, from whichever end Triton deals out the
+    first three axes. Sums over rows then need no shared memory, which would take most of the time.
+    """
+    row = 16 * tl.arange(0, KEY_DIM // 16)[:, None, None, None] + tl.arange(0, 16)[:, None]
+    return row * DIM + 8 * tl.arange(0, DIM // 8)[:, None, None] + tl.arange(0, 8)
+
+
+@triton.jit
+def _as_matrix(x: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(x, 0, 2, 1, 3), (16 * x.shape[0], 8 * x.shape[1]))
+
+
+@triton.jit
+def _as_stored(x: tl.tensor) -> tl.tensor:
+    return tl.permute(tl.reshape(x, (x.shape[0] // 16, 16, x.shape[1] // 8, 8)), 0, 2, 1, 3)
+
+
+@triton.jit
 def _load_row(pointers: tl.tuple, strides: tl.tuple, row: tl.tensor) -> tl.tuple:
     values: tl.tuple = ()
     for n in tl.static_range(len(pointers)):
@@ -99,12 +120,12 @@ def _delta_chains(
         qk_at = (tl.arange(0, 2)[None, :] * KEY_HEADS + key_head) * KEY_DIM + key_at
         v_at = 2 * KEY_HEADS * KEY_DIM + head * DIM + at
         a_at = head * KEY_DIM + key_at if LEAST != 0 else head
-        own = memory + (head * KEY_DIM + key_at) * DIM + at
+        own = memory + head * (KEY_DIM * DIM) + _state_offsets(KEY_DIM, DIM)
         qk_past = load_taps(
             histories + read * PAST + qk_at, is_slot(read, qk_at), TAPS - 1, CHANNELS
         )
         v_past = load_taps(histories + read * PAST + v_at, is_slot(read, v_at), TAPS - 1, CHANNELS)
-        state = tl.load(own + read * SLOT, is_slot(read, own), other=0.0)
+        state = _as_matrix(tl.load(own + read * SLOT, is_slot(read, own), other=0.0))
         qk_filter = load_taps(filter + qk_at, None, TAPS, CHANNELS)
         v_filter = load_taps(filter + v_at, None, TAPS, CHANNELS)
         rate, bias = tl.load(rates + head), tl.load(rate_biases + a_at)
@@ -121,18 +142,18 @@ def _delta_chains(
             upcoming = _load_row(pointers, strides, following % CHAIN_ROWS)
             qk, qk_past = slide(qk_filter, qk_past, qk_in)
             value, v_past = slide(v_filter, v_past, v_in)
-            query, key = tl.split(unit(qk, 0))
+            query, key = tl.split(qk)
+            query, key = unit(query[:, None], 0), unit(key[:, None], 0)
             state *= tl.exp(log_decay(a_in + bias, rate, LEAST))
-            recalled = tl.sum(state * key[:, None], axis=0, keep_dims=True)
-            state += key[:, None] * ((value - recalled) * sigmoid(b_in))
+            state += key * ((value - tl.sum(state * key, axis=0, keep_dims=True)) * sigmoid(b_in))
             for n in tl.static_range(2):
                 slot = write if n == 0 else snapshot
                 if slot >= 0:
-                    tl.store(own + slot * SLOT, state)
+                    tl.store(own + slot * SLOT, _as_stored(state))
                     store_taps(histories + slot * PAST + v_at, v_past, None, CHANNELS)
                     if writes_keys:
                         store_taps(histories + slot * PAST + qk_at, qk_past, None, CHANNELS)
-            result = tl.sum(state * query[:, None], axis=0, keep_dims=True)
+            result = tl.sum(state * query, axis=0, keep_dims=True)
             gated = normalise_and_gate(result, z_in, norm, KEY_DIM, SIGMOID)
             tl.store(out + (row * HEADS + head) * DIM + at, gated)
             row = following

@@ -217,13 +217,15 @@ def _small_tiles(width: int, bits: int) -> tuple[int, int, int]:
 
 def _prompt_tiles(width: int, bits: int) -> dict[str, Any]:
     if has_large_shared_memory() and bits == 16 and width <= 256:
-        return _options(128, 64, 8, 2 if width == 256 else 3)
+        return _options(128, 64, 8, 3, ahead=width < 256)
     rows, keys, stages = _small_tiles(width, bits)
     return _options(rows, keys, 8, stages)
 
 
 def _split_tiles(width: int, bits: int, group: int) -> dict[str, Any]:
     _, keys, stages = _small_tiles(width, bits)
+    if has_large_shared_memory() and bits == 16:
+        stages = 3
     return _options(
         max(32 if width <= 256 else 16, triton.next_power_of_2(group)),
         keys,

@@ -36,7 +36,6 @@ from ktserve.kernels.selection import Selection
 from ktserve.kernels.sizes import LATENT_TOKENS
 
 _MOST_SPLITS = 32
-_KEYS = 32
 
 
 @StartsEarly
@@ -152,9 +151,10 @@ def _attend_to_latents(
 
 
 def latent_tiles(heads: int, decoding: bool, bits: int) -> dict[str, Any]:
-    most = 16 if bits < 16 else 64 if has_large_shared_memory() and not decoding else 32
+    roomy = has_large_shared_memory() and bits == 16 and not decoding
+    most, keys = (64, 64) if roomy else (32 if bits == 16 else 16, 32)
     rows = min(most, max(16, triton.next_power_of_2(heads)))
-    return {"ROWS": rows, "KEYS": _KEYS, "num_warps": 8, "num_stages": 2 if bits == 16 else 1}
+    return {"ROWS": rows, "KEYS": keys, "num_warps": 8, "num_stages": 2 if bits == 16 else 1}
 
 
 def latent_attention(

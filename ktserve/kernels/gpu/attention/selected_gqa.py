@@ -30,7 +30,6 @@ from ktserve.kernels.layers import AttentionLayer
 from ktserve.kernels.selection import Selection
 
 _MOST_SPLITS = 32
-_TUNE: dict[str, int] = {}
 
 
 @StartsEarly
@@ -136,7 +135,8 @@ def selected_attention(
             BITS=bits,
             ROWS=max(16, triton.next_power_of_2(group)),
             **shape,
-            **{"num_stages": 2 if bits == 16 else 1, **_TUNE},
+            num_warps=4 if splits or bits < 16 or group > 16 else 2,
+            num_stages=2 if bits == 16 else 1,
         )
 
     if singles:

@@ -14,7 +14,7 @@ LOG2_E = tl.constexpr(1 / math.log(2))
 # Enough to fill a GPU. Splits past those would only cost memory.
 _PROGRAMS = 512
 _MOST_SPLITS = 64
-_JOINED_COLUMNS = 256
+_JOINED_COLUMNS, _JOIN_WARPS = 64, 1
 
 
 @triton.jit
@@ -111,4 +111,5 @@ class Splits(NamedTuple):
             KEYS=keys,
             SPLIT_BLOCK=_MOST_SPLITS,
             COLUMNS=columns,
+            num_warps=_JOIN_WARPS,
         )
