@@ -180,7 +180,8 @@ class SimulatedGpu(StandIn):
 
     ROW, PASS, STALL = 0.1, 0.1, 0.15
 
-    def __init__(self, text, rate):
+    def __init__(self, text, rate, jump):
+        self._jump = jump
         self.now, head = 0, None if rate is None else self
         options = {"slots": 40, "ahead": "overlap", "cost": self._seconds}
         options["speculator"] = OverlappedSpeculator(Lookup, 8, head, lambda: self.now)
@@ -202,8 +203,11 @@ class SimulatedGpu(StandIn):
             _, chains, passes = self._behind.popleft()
             yield from [Guessed(chains, self.PASS, passes)] * bool(passes)
 
+    def cost(self, rows):
+        return 1 + self.ROW * (rows - 1) + self._jump * (rows > 1)
+
     def _seconds(self, rows):
-        return self._delays.popleft() + (1 + self.ROW * (rows - 1) if rows <= 8 else 0)
+        return self._delays.popleft() + (self.cost(rows) if rows <= 8 else 0)
 
     def _queue(self, step):
         if not step.chunks:
@@ -226,15 +230,15 @@ class SimulatedGpu(StandIn):
         return [token ^ (self._rng.random() > self._rate) for token in following]
 
 
-def speed_up_on_a_gpu(text, rate, streams=1):
+def speed_up_on_a_gpu(text, rate, streams=1, jump=0):
     """Of writing the second half of the text, over plain steps that all overlap."""
-    model = SimulatedGpu(text, rate)
+    model = SimulatedGpu(text, rate, jump)
     for number in range(streams):
         model.add(request(number, text[:600], 600))
     while not model.idle:
         model.step()
     assert all(model.tokens(number) == text[600:] for number in range(streams))
-    return 599 * (1 + model.ROW * (streams - 1)) / model.now
+    return 599 * model.cost(streams) / model.now
 
 
 @pytest.mark.parametrize(
@@ -251,3 +255,8 @@ def speed_up_on_a_gpu(text, rate, streams=1):
 )
 def test_a_gpu_gives_up_overlap_only_for_drafts_that_pay(write, rate, streams, least):
     assert speed_up_on_a_gpu(write(random.Random(0)), rate, streams) > least
+
+
+def test_several_drafts_are_found_to_pay_where_one_does_not():
+    best = max(sum(0.72**n for n in range(k + 1)) / (1.6 + 0.2 * k) for k in range(8))
+    assert speed_up_on_a_gpu(prose(random.Random(0)), 0.72, jump=0.6) > 0.93 * best > 1.1

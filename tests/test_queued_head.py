@@ -17,6 +17,7 @@ from ktserve.scheduler.speculation.row_cost import RowCost
 from tests.devices import HAS_GPU, needs_gpu
 from tests.heads import write_with_head
 from tests.models import VOCABULARY, random_tokens
+from tests.ties import NEAR_TIE_ON_A_GPU, errors_at_best_ties
 from tests.watching import Watched
 
 # The interpreter is slow, so everything is as small as it can be.
@@ -73,22 +74,30 @@ def start(monkeypatch, model, **flags):
 def check(model, engine, passes, prompts, count, **options):
     """Rounding on a GPU depends on the batch, so logits are judged, on the text that was drawn."""
     tolerance, passes[:] = 3e-2 if HAS_GPU else 5e-3, []
+
+    @torch.no_grad()
+    def assert_close(rows, reference, *arguments):
+        def errors():
+            expected = reference(*arguments).reshape(-1, VOCABULARY)[-len(rows) :, : rows.shape[1]]
+            return list(map(relative_error, rows, expected))
+
+        assert errors_at_best_ties(errors, tolerance, NEAR_TIE_ON_A_GPU).max() < tolerance
+
     engine.llm.generate(prompts, max_tokens=count, ignore_eos=True, **options)
     streams = {each.stream for each in passes}
     assert len(streams) == len(prompts)
     for stream, known, guesses, logits in passes:
         if (position := known + len(guesses) - 1) < len(stream.tokens):
-            expected = model.draft_logits(stream.tokens[:known], guesses[:-1])[: len(logits)]
-            assert relative_error(logits, expected) < tolerance
+            assert_close(logits[None], model.draft_logits, stream.tokens[:known], guesses[:-1])
             assert sample(logits[None], [stream.request.sampling], [position]) == guesses[-1]
     for stream in streams:
         settings, first = stream.request.sampling, stream.prompt_length
         places = range(first, first + count)
         logits = torch.stack([engine.logits[settings.seed, at] for at in places])
         assert sample(logits, [settings] * count, places).tolist() == stream.tokens[first:]
-        with torch.no_grad():
-            expected = model.reference(torch.tensor([stream.tokens[:-1]])).logits[0, first - 1 :]
-        assert max(map(relative_error, logits, expected)) < tolerance
+        assert_close(
+            logits, lambda ids: model.reference(ids).logits, torch.tensor([stream.tokens[:-1]])
+        )
     assert len({len(each.logits) for each in passes}) == 2 or len(prompts) > 1
     status = engine.llm._engine.status()
     assert 0 < status.drafts_accepted < status.drafted

@@ -4,6 +4,8 @@ A step without drafts lets the next be launched ahead of its tokens. After a ste
 host works while the head's passes run, and so chooses among guesses that it has not seen.
 """
 
+import itertools
+import operator
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,6 +14,7 @@ from typing import NamedTuple, Protocol
 from ktserve.scheduler.sequence import Chunk, Sequence, Step
 from ktserve.scheduler.speculation.drafter import Drafter, Guess
 from ktserve.scheduler.speculation.head import HeadRecord
+from ktserve.scheduler.speculation.row_cost import RowCost
 from ktserve.scheduler.speculation.speculator import (
     STEPS_BETWEEN_HEAD_PROBES,
     Chains,
@@ -23,6 +26,8 @@ from ktserve.settings import PAGE_TOKENS
 
 # What the GPU is assumed to lose, in steps of one row, by waiting for the host before a step.
 _STALL = 0.15
+# Drafts with this chance are worth measuring the cost by, even when they do not seem to pay.
+_LIKELY = 0.3
 
 Order = tuple[list[Sequence], int]  # The streams to guess for, and the number of passes.
 
@@ -57,6 +62,8 @@ class OverlappedSpeculator(Speculator):
         super().__init__(make_drafter, most_rows)
         self._queued, self._record, self._clock = head, HeadRecord(), clock
         self._is_verifying, self._last_finish = False, clock()
+        self.cost = RowCost(on_gpu=True)
+        self._sizes_run: set[int] = set()
 
     def lets_overlap(self, sequences: list[Sequence]) -> bool:
         room = self._most_rows - len(sequences)
@@ -66,7 +73,7 @@ class OverlappedSpeculator(Speculator):
         # Lookup's first guess is of the token that is being drawn.
         chains = {s: _after_the_first(self._free_guesses(s, room + 1)) for s in sequences}
         offers = self._best_offers(chains | coming)
-        if not offers or offers[0].chance < _STALL:
+        if not offers or offers[0].chance < _LIKELY:
             return True
         rates = self._rates(len(sequences), offers, 0 if coming else _STALL)
         return max(rates) <= self._rates(len(sequences), [], 0)[0] and not self._is_probe_due
@@ -103,6 +110,9 @@ class OverlappedSpeculator(Speculator):
             self._record.seconds.append(guessed.seconds_a_pass)
             for sequence, (start, tokens) in guessed.chains.items():
                 self._record.add_chain(sequence, start, tokens)
+        if step.is_decode and len(step.chunks) not in self._sizes_run:
+            self._sizes_run.add(len(step.chunks))
+            seconds = 0  # A graph's first replay uploads it.
         super().note(step, seconds)
         self._record.note_step(seconds / self.cost.of(len(step.chunks)) if step.is_decode else 0)
 
@@ -119,25 +129,39 @@ class OverlappedSpeculator(Speculator):
         hoped = {
             s: self._hoped(s, [-1] * room) for s in ready if not s.ended and most_drafts(s) > 1
         }
-        hoped = {
-            s: c for s, c in hoped.items() if not free[s] or c[0].chance - cost > free[s][0].chance
-        }
+        # The GPU would wait for the host after a step with drafts, so there one pass is free.
+        spare = [
+            s for s, chain in hoped.items() if self._is_verifying and chain[0].chance > _LIKELY
+        ]
+        hoped = {s: c for s, c in hoped.items() if c[0].chance - cost > _first_chance(free[s])}
+        if not hoped:
+            return spare, min(1, len(spare))
+        likeliest = max(hoped.values(), key=_expected)
+        chances = list(itertools.accumulate((guess.chance for guess in likeliest), operator.mul))
+        rates = [self._best_rate(free, 0)]
+        # One pass may lose where several pay, so each number is tried.
+        for passes in range(1, 1 + sum(chance > cost for chance in chances)):
+            longer = {sequence: chain[:passes] for sequence, chain in hoped.items()}
+            rates.append(self._best_rate({**free, **longer}, passes * cost))
+        passes = rates.index(max(rates))
         self._steps_since_head_probe += 1
-        passes, best = 0, self._best_rate(free, 0)
-        while hoped and passes < room:
-            longer = {sequence: chain[: passes + 1] for sequence, chain in hoped.items()}
-            if (rate := self._best_rate({**free, **longer}, (passes + 1) * cost)) <= best:
-                if self._steps_since_head_probe >= STEPS_BETWEEN_HEAD_PROBES:
-                    passes, self._steps_since_head_probe = passes + 1, 0
-                break
-            passes, best = passes + 1, rate
+        if self._steps_since_head_probe >= STEPS_BETWEEN_HEAD_PROBES:
+            passes = min(room, passes + 1) if passes else self._probe_size(chances)
+            self._steps_since_head_probe = 0
         return list(hoped), passes
+
+    def _probe_size(self, chances: list[float]) -> int:
+        return max(1, sum(chance > _LIKELY for chance in chances))
 
 
 def _after_the_first(guesses: list[Guess]) -> list[Guess]:
     if len(guesses) < 2:
         return []
     return [Guess(guesses[1].token, guesses[0].chance * guesses[1].chance), *guesses[2:]]
+
+
+def _first_chance(guesses: list[Guess]) -> float:
+    return guesses[0].chance if guesses else -1.0
 
 
 def _expected(guesses: list[Guess]) -> float:

@@ -76,12 +76,16 @@ class Speculator:
     def _is_probe_due(self) -> bool:
         return self.cost.age >= _STEPS_BETWEEN_PROBES
 
+    def _probe_size(self, chances: list[float]) -> int:
+        """How many drafts to measure the cost by, when none seems to pay."""
+        return 1
+
     def _rows(self, chains: Chains, drafting: float) -> list[Chunk]:
         offers = self._best_offers(chains)
         rates = self._rates(len(chains), offers, drafting)
         count = rates.index(max(rates))
         if self._is_probe_due and len(chains) + count == self.cost.last_rows:
-            count = 0 if count else 1
+            count = 0 if count else self._probe_size([offer.chance for offer in offers])
         return [offer.row() for offer in offers[:count]]
 
     def _free_guesses(self, sequence: Sequence, room: int) -> list[Guess]:
