@@ -195,11 +195,9 @@ class HeadRunner:
         start, end = backlog.start, backlog.start + count
         batch = self._upload([Chunk(stream, start, end, logits=0, samples=False)])
         self._store_keys(batch, stream.tokens[start + 1 : end + 1], backlog.take(count))
-        # Waits for the upload, whose staging memory the next but one overwrites.
-        self._kernels.read_later(batch.positions[:1])()
 
     def _store_keys(self, batch: Batch, ids: list[int], states: torch.Tensor) -> None:
-        batch = replace(batch, logit_rows=batch.positions[:0])
+        batch = replace(batch, logit_rows=batch.positions[:0], keys_only=True)
         self._head.module.predict(batch, self._embed(ids), states.to(self._kernels.device))
 
     def _predict(self, chunks: list[Chunk], states: list[torch.Tensor]) -> torch.Tensor:

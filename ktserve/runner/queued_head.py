@@ -87,7 +87,6 @@ class QueuedHead:
             self._step_inputs.upload(packed)
             batch = self._step_inputs.batch(packed)
             self._key_graphs[size] = capture(partial(self._store_step_keys, batch))
-            self._gpu.read_later(self._places)()  # The next uploads reuse the staging memory.
         most = min(plan.sequences, plan.draft_rows - 1) if sizes else 0
         for streams, is_common in itertools.product(range(most, 0, -1), self._logits):
             self._gpu.as_current(self._capture_pass)(blank_step(plan, [1] * streams), is_common)
@@ -103,7 +102,7 @@ class QueuedHead:
                 self._pass_graphs[len(streams), is_common] = self._gpu.capture(run)
             else:
                 run()
-            self._gpu.read_later(self._places)()
+            self._gpu.read_later(self._places)()  # Before the CPU's experts change their mode.
 
     def keep(self, chunks: list[Chunk], states: torch.Tensor) -> None:
         """Takes the model's state for each row of a replayed decode step."""
@@ -193,7 +192,7 @@ class QueuedHead:
     def _predict_nothing(
         self, batch: Batch, ids: torch.Tensor, states: torch.Tensor
     ) -> torch.Tensor:
-        batch = replace(batch, logit_rows=batch.positions[:0])
+        batch = replace(batch, logit_rows=batch.positions[:0], keys_only=True)
         return self._module.predict(batch, self._model.trunk.embed_tokens(ids), states)
 
     def _accept(self, step: Step, streams: list[Stream], passes: int) -> Batch:
