@@ -98,4 +98,5 @@ class GroupedQueryAttention(Mixer):
         if self.is_sparse:
             selection = Selection(self.indexer(x, batch), self.indexer.sparsity)
             return self.o_proj(self.kernels.selected_attention(self.layer, batch, qkv, selection))
-        return self.o_proj(self.kernels.attention(self.layer, batch, qkv))
+        attended = self.kernels.attention(self.layer, batch, qkv)
+        return x if batch.keys_only else self.o_proj(attended)

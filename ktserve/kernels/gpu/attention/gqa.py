@@ -238,6 +238,8 @@ def attention(layer: AttentionLayer, batch: Batch, qkv: torch.Tensor) -> torch.T
     queries = rotate_and_store(layer, batch, qkv, layer.scale / math.log(2))
     _, group, dim, _, width = head_shape(layer)
     out = qkv.new_empty(batch.tokens, layer.query_heads * dim)
+    if batch.keys_only:
+        return out
     inputs = (queries, layer.keys.data, layer.values.data, batch.positions, batch.page_starts)
     bits, gates = layer.keys.bits, qkv[:, dim:] if layer.gated else None
     sizes = {"KV_HEADS": layer.kv_heads, "GROUP": group, "DIM": dim, "DIM_BLOCK": width}
