@@ -25,6 +25,8 @@ pytestmark = pytest.mark.xdist_group("families")
 needs_llama_cpp = pytest.mark.skipif(not llama_cpp.SOURCE.is_dir(), reason="see tests/llama_cpp.py")
 # Keys and values are halves, and a GPU's tile products keep 10 bits.
 TOLERANCE = 5e-3
+# The odd token magnifies tensor cores' rounding, even where nothing is routed. None may pass this.
+WORST_ON_A_GPU = 2 * TOLERANCE
 ORIGINAL = "original_max_position_embeddings"
 # Converting Qwen3.8-Flash-Next alters names that others need, so it is last.
 CONVERTED = [*FAMILIES, *PLAINER_FAMILIES, "minimax-m3", *STREAM_FAMILIES]
@@ -68,8 +70,10 @@ def assert_matches(monkeypatch, model, device="cpu", **flags):
     run = engine.run(prompt, 7 if is_real_gpu else 3)
     find_errors = partial(errors_against_transformers, model, prompt, *run)
     if is_real_gpu:
-        find_errors = partial(errors_at_best_ties, find_errors, TOLERANCE, NEAR_TIE_ON_A_GPU)
-    assert max(find_errors()) < TOLERANCE
+        *others, worst = sorted(errors_at_best_ties(find_errors, TOLERANCE, NEAR_TIE_ON_A_GPU))
+        assert max(others) < TOLERANCE and worst < WORST_ON_A_GPU
+    else:
+        assert max(find_errors()) < TOLERANCE
     return engine
 
 
@@ -88,8 +92,9 @@ def assert_logprobs_match(model, prompt, done, logits, device):
         apart = (chosen - expected.log_softmax(dim=1)[rows, done.tokens]).abs()
         return of_logits.maximum(apart if device == "cpu" else apart.median())
 
-    near = NEAR_TIE if device == "cpu" else NEAR_TIE_ON_A_GPU
-    assert errors_at_best_ties(find_errors, TOLERANCE, near).max() < TOLERANCE
+    near, most = (NEAR_TIE, TOLERANCE) if device == "cpu" else (NEAR_TIE_ON_A_GPU, WORST_ON_A_GPU)
+    errors = errors_at_best_ties(find_errors, most, near)
+    assert errors.median() < TOLERANCE and errors.max() < most
 
 
 @pytest.mark.parametrize("level", native.usable_levels())

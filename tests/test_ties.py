@@ -4,7 +4,7 @@ import pytest
 
 from ktserve.kernels.references import relative_error
 from tests import models
-from tests.test_families import TOLERANCE
+from tests.test_families import TOLERANCE, WORST_ON_A_GPU
 from tests.ties import NEAR_TIE_ON_A_GPU, error_at_best_routing, errors_at_best_ties
 from tests.watching import Watched, errors_against_transformers
 
@@ -46,9 +46,9 @@ def test_another_expert_passes_only_at_a_near_tie(monkeypatch, model, is_near):
     def find_errors():
         return errors_against_transformers(model, PROMPT, *run)
 
-    assert max(find_errors()) > TOLERANCE
+    assert max(find_errors()) > WORST_ON_A_GPU
     best = errors_at_best_ties(find_errors, TOLERANCE, NEAR_TIE_ON_A_GPU)
-    assert (best.max() < TOLERANCE) == is_near
+    assert best.max() < TOLERANCE if is_near else best.max() > WORST_ON_A_GPU
 
 
 def test_nudged_routers_do_not_explain_another_tokens_logits(monkeypatch, model):
