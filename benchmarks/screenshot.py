@@ -7,35 +7,42 @@ FOLDER has a config, a tokenizer, a GGUF file and its mmproj file, which --rando
 
 import argparse
 import base64
+import contextlib
 import io
+import itertools
 import json
 import random
+import sys
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gguf
 from PIL import Image, ImageDraw
 
 from benchmarks import report
-from benchmarks.servers import KTSERVE, Server, started
+from benchmarks.jobs import random_prompt
+from benchmarks.servers import FAILURES, KTSERVE, Server, started
 from benchmarks.synthetic import Tensor, write_tensors
 from ktserve.weights.gguf_files import find_gguf_shards
 
-_OURS = "--gpu_memory_gb 12 --speculation off"
+_PEER, _BLIND = "llama.cpp", "ktserve --language_model_only"
+_OURS = "--gpu_memory_gb 12 --cache_lens 40960 --speculation off"
 # Within 12 GB beside its tower. A screenshot fits in one batch, and keeps all its tokens.
 _PEERS = (
-    "-ngl 99 -fa on -lm none -np 1 -c 40960 -b 4096 -ub 4096 -cmoe --moe-cache-mib 4000 "
+    "-ngl 99 -fa on -lm none -fit off -np 1 -c 40960 -b 4096 -ub 4096 -cmoe --moe-cache-mib 4000 "
     "--moe-cache-cpu-share 0.4 --cache-ram 0 --image-max-tokens 4096"
 )
 # The tokens around an image, which a synthetic tokenizer spells out, may differ by this many.
 _MOST_DIFFERENCE = 48
 
 
-class Figures(NamedTuple):
-    first_token: list[float]  # Seconds.
-    prompt_tokens: int
-    decode: list[float]  # Tokens a second, of text after each screenshot.
+@dataclass
+class Figures:
+    first_token: list[float] = field(default_factory=list)  # Seconds.
+    prompt_tokens: int = 0
+    decode: list[float] = field(default_factory=list)  # Tokens a second, after each screenshot.
 
 
 def write_random_tower(folder: Path) -> None:
@@ -103,19 +110,31 @@ def _first_token(server: Server, seed: int) -> tuple[float, int]:
 
 
 def _decode_rate(server: Server, seed: int) -> float:
-    timing = server.complete(random.Random(seed).choices(range(256), k=16), 256, seed)
+    timing = server.complete(random_prompt(str(seed), 16), 256, seed)
     return (timing.tokens - 1) / (timing.last_text - timing.first_text)
 
 
-def _measure(command: list[str], rounds: int, sees: bool = True) -> Figures:
-    """The first round warms up, and is not counted."""
-    firsts, rates = [], []
-    with started(command) as server:
-        server.wait_until_ready()
-        for seed in range(rounds + 1):
-            firsts.append(_first_token(server, seed) if sees else (0.0, 0))
-            rates.append(_decode_rate(server, seed))
-    return Figures([seconds for seconds, _ in firsts[1:]], firsts[-1][1], rates[1:])
+def _measure(commands: dict[str, list[str]], rounds: int) -> dict[str, Figures]:
+    """The servers take turns. The first round warms up, and is not counted."""
+    figures = {name: Figures() for name in commands}
+    with contextlib.ExitStack() as stack:
+        servers = {}
+        for name, command in commands.items():
+            servers[name] = stack.enter_context(started(command))
+            if name != _PEER:  # ktserve measures the machine, so two never start together.
+                servers[name].wait_until_ready()
+        for seed, (name, server) in itertools.product(range(rounds + 1), servers.items()):
+            try:
+                server.wait_until_ready()
+                own = figures[name] if seed else Figures()
+                if name != _BLIND:
+                    seconds, own.prompt_tokens = _first_token(server, seed)
+                    own.first_token.append(seconds)
+                own.decode.append(_decode_rate(server, seed))
+                print(f"{name}, round {seed}: {own}", file=sys.stderr)
+            except FAILURES as error:
+                print(f"{name} FAILED in round {seed}: {error}", file=sys.stderr)
+    return figures
 
 
 def main() -> None:
@@ -127,29 +146,31 @@ def main() -> None:
     parser.add_argument("--peer_flags", default=_PEERS)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    folder, rounds = arguments.folder, arguments.rounds
+    folder, commands = arguments.folder, {}
     if arguments.random_tower:
         write_random_tower(folder)
     file, mmproj = str(find_gguf_shards(folder)[0]), str(next(folder.glob("*mmproj*.gguf")))
-    command = [*KTSERVE, "--model_path", str(folder), "--gguf_path", file, *arguments.flags.split()]
-    ours = _measure([*command, "--mmproj", mmproj], rounds)
-    blind = _measure([*command, "--language_model_only"], rounds, sees=False)
-    print(report.cpu_name())
-    report.print_heading("Server", "Prompt tokens", "First token, s", "Text decode, tokens/s")
-    first, decode = map(report.figure, (ours.first_token, ours.decode))
-    report.print_row("ktserve", ours.prompt_tokens, first, decode)
-    report.print_row("ktserve --language_model_only", "", "", report.figure(blind.decode))
-    notes = [f"With the tower, text decodes at {report.ratio(ours.decode, blind.decode)}"]
     if arguments.llama_server:
         files = ["-m", file, "--mmproj", mmproj]
-        peer = _measure([arguments.llama_server, *files, *arguments.peer_flags.split()], rounds)
-        first, decode = map(report.figure, (peer.first_token, peer.decode))
-        report.print_row("llama.cpp", peer.prompt_tokens, first, decode)
+        commands[_PEER] = [arguments.llama_server, *files, *arguments.peer_flags.split()]
+    command = [*KTSERVE, "--model_path", str(folder), "--gguf_path", file, *arguments.flags.split()]
+    commands["ktserve"] = [*command, "--mmproj", mmproj]
+    commands[_BLIND] = [*command, "--language_model_only"]
+    figures = _measure(commands, arguments.rounds)
+    print(report.cpu_name())
+    report.print_heading("Server", "Prompt tokens", "First token, s", "Text decode, tokens/s")
+    for name, each in figures.items():
+        runs = (report.figure(runs) if runs else "" for runs in (each.first_token, each.decode))
+        report.print_row(name, each.prompt_tokens or "", *runs)
+    if any(len(each.decode) < arguments.rounds for each in figures.values()):
+        raise SystemExit("A server failed")
+    ours = figures["ktserve"]
+    print(f"\nWith the tower, text decodes at {report.ratio(ours.decode, figures[_BLIND].decode)}")
+    if peer := figures.get(_PEER):
         if abs(peer.prompt_tokens - ours.prompt_tokens) > _MOST_DIFFERENCE:
             raise SystemExit("The servers made different numbers of tokens of the screenshot")
         speed = report.ratio(peer.first_token, ours.first_token)
-        notes.append(f"The first token comes {speed} as fast as llama.cpp's")
-    print("", *notes, sep="\n")
+        print(f"The first token comes {speed} as fast as llama.cpp's")
 
 
 if __name__ == "__main__":

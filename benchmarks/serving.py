@@ -51,8 +51,11 @@ def _contenders(arguments: argparse.Namespace, case: Case) -> list[Contender]:
     ours += shlex.split(arguments.flags)
     contenders = [Contender(s, ours + s.flags.split()) for s in (Side(""), *case.variants)]
     for side in case.peers if arguments.llama_server else []:
+        only = [
+            job for job in side.only or case.jobs if re.fullmatch(arguments.peer_jobs, job.name)
+        ]
         for more in arguments.peer_flags or [""]:
-            choice = side._replace(flags=f"{side.flags} {more}".strip())
+            choice = Side(f"{side.flags} {more}".strip(), only)
             command = _peer_command(arguments, arguments.peer_threads, choice.flags)
             contenders.append(Contender(choice, command, is_peer=True))
     return [each for each in contenders if any(map(each.takes, case.jobs))]
@@ -106,6 +109,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--peer_threads", type=int, help="for its decode; the best of three if unset")
     add("--cases", nargs="+", choices=HYBRID_CASES, default=["ram", "quarter", "skewed", "vram"])
     add("--jobs", default=".*", help="a regular expression for the names of those to run")
+    add("--peer_jobs", default=".*", help="the same, for those that llama.cpp runs too")
     add("--flags", default="", help="more for ktserve")
     add("--peer_flags", action="append", help="more for llama.cpp; if repeated, each is a choice")
     add("--rounds", type=int, default=3)

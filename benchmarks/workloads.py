@@ -125,7 +125,7 @@ _QWEN35_JOBS = [
 _QWEN35 = {
     "qwen3.5-12gb": Case(
         "Qwen3.5, 12 GB",
-        "--gpu_memory_gb 12 --max_batch_size 16",
+        "--gpu_memory_gb 12 --max_batch_size 16 --cache_lens 40960",
         [Side(_IN_12_GB)],
         _QWEN35_JOBS,
         SKEW,
@@ -145,7 +145,7 @@ _QWEN35 = {
             "right",
         )
         for key, name, ours, peer in (
-            ("12gb", "12 GB", "--gpu_memory_gb 12", _IN_12_GB),
+            ("12gb", "12 GB", "--gpu_memory_gb 12 --cache_lens 40960", _IN_12_GB),
             ("vram", "all in VRAM", "", _IN_VRAM),
         )
     },
@@ -186,9 +186,9 @@ _FAMILIES = {
         [Side(f"{_OFFLOADED} {_cache(1500, 0.7)}")],
         [_START, _DECODE, _FOUR, *_PREFILLS, *_AT_32K, _RESUME],
     ),
-    "flash-next": _sparse("Qwen3.8-Flash-Next, 12 layers", 8, 300, 0.8),
-    "glm-5.3": _sparse("GLM-5.3, 4 layers", 2, 175, 0.9),
-    "glm-5.3-flash": _sparse("GLM-5.3-Flash, 4 layers", 13, 760, 0.85),
-    "deepseek-v4": _sparse("DeepSeek-V4-Flash, 4 layers", 17, 870, 0.85),
+    "flash-next": _sparse("Qwen3.8-Flash-Next, 12 layers", 26, 980, 0.8),
+    "glm-5.3": _sparse("GLM-5.3, 4 layers", 3, 265, 0.9),
+    "glm-5.3-flash": _sparse("GLM-5.3-Flash, 4 layers", 21, 1230, 0.85),
+    "deepseek-v4": _sparse("DeepSeek-V4-Flash, 4 layers", 21, 1075, 0.85),
 }
 HYBRID_CASES = _QWEN3 | _QWEN35 | _FAMILIES
