@@ -105,10 +105,12 @@ def test_what_is_not_served_is_refused(saved, tmp_path, changes, flags, message)
 @needs_real_data
 def test_64k_tokens_fit_12_and_32_gib(command):
     flags = ["--json", "--assume_gpus", 12, "--assume_ram", 32, "--assume_ram_speed", 50]
-    flags += ["--cache_lens", 65536]
+    flags += ["--max_model_len", 65536]
     text, failure = command("plan", DATA / "next/configs/gemma-4-26B-A4B.json", *flags)
     report = json.loads(text)
     assert (failure, report["context_tokens"]) == (None, 65536)
     assert all(sizes["total"] <= sizes["available"] for sizes in report["devices"].values())
     in_ram = {group["operator"] for group in report["replacements"] if group["device"] == "cpu"}
     assert in_ram == {"Embedding", "Experts"}
+    # Chunks of 8192 would take 1.6 GiB of keys in the window layers.
+    assert report["chunk_tokens"] < 8192 and report["experts_cached"]["cuda:0"] > 0.25

@@ -220,7 +220,7 @@ def test_a_file_without_compress_ratios_is_served_only_at_a_known_models_sizes(c
 )
 def test_64k_tokens_fit(command, config, vram, layers, indexers):
     flags = ["--assume_gpus", vram, "--assume_ram", 512, "--assume_ram_speed", 100, "--json"]
-    flags += ["--assume_quant", "Q4_K_M", "--cache_lens", 65536]
+    flags += ["--assume_quant", "Q4_K_M", "--max_model_len", 65536]
     report = json.loads(command("plan", DATA / f"{config}.json", *flags)[0])
     assert (report["context_tokens"], report["experts_on_disk"]) == (65536, 0)
     assert report["devices"]["cuda:0"]["kv_cache"] == 65552 * 2 * (layers * 576 + indexers * 128)

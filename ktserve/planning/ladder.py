@@ -22,6 +22,8 @@ _MOST_DEFAULT_CONTEXT, _MOST_DEFAULT_POOL = 131072, 65536
 # Shares of the weights' size that may go to the KV cache, or to the batch, though experts then
 # land on disk.
 _DEFAULT_SHARE, _ASKED_SHARE = 0.1, 0.25
+# The share that may go to a long chunk's keys in window layers, before VRAM holds many experts.
+_CHUNK_SHARE = 0.025
 
 
 class Rung(NamedTuple):
@@ -58,7 +60,8 @@ class Ladder:
         )
         self._climb(kv_tokens=min(context, 8192), chunk_tokens=2048, sequences=8)
         # Experts cross PCIe, and leave the disk, once for every chunk. Little pays as well.
-        self._climb(kv_tokens=context if asked else min(context, 16384), chunk_tokens=8192)
+        self._climb(kv_tokens=context if asked else min(context, 16384))
+        self._climb(chunk_tokens=self._affordable("chunk_tokens", 2048, 8192, _CHUNK_SHARE))
         self._climb(kv_tokens=context)
         self._climb(
             sequences=self._affordable("sequences", 8, self.wanted.sequences, _DEFAULT_SHARE)
@@ -66,12 +69,12 @@ class Ladder:
         self.last_with_disk = len(self.rungs) - 1
 
         self.rungs.append(self.rungs[-1]._replace(is_off_disk=True))
-        self._climb(kv_tokens=settings.cache_lens or asked, chunk_tokens=self.wanted.chunk_tokens)
+        self._climb(kv_tokens=settings.cache_lens or asked, chunk_tokens=settings.chunk_size or 0)
         self._climb(sequences=self.wanted.sequences)
         self.rungs.append(self.rungs[-1]._replace(matches_kv=True))
         self._climb(kv_tokens=min(2 * (asked or longest), _MOST_DEFAULT_POOL))
         self.rungs.append(self.rungs[-1]._replace(cached_share=1 / 3))
-        self._climb(kv_tokens=asked or longest)
+        self._climb(chunk_tokens=self.wanted.chunk_tokens, kv_tokens=asked or longest)
         self.rungs.append(self.rungs[-1]._replace(cached_share=1))
         self._climb(kv_tokens=self.wanted.kv_tokens)
 
@@ -88,6 +91,10 @@ class Ladder:
 
         def cost(value: int) -> int:
             sizes = base._replace(**{name: value})
+            if name == "chunk_tokens":  # Its workspace goes to experts between prompts.
+                return sum(
+                    costs.kv_cache(d, sizes) - costs.kv_cache(d, base) for d in costs.budgets
+                )
             return sum(costs.room(d, base) - costs.room(d, sizes) for d in costs.budgets)
 
         values = [min(least, most), *_steps(name, least, most)]
