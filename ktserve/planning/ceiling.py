@@ -69,14 +69,14 @@ def measure_gpu(index: int) -> tuple[float, float]:
 def cached_share(plan: Plan, device: str) -> float:
     """Of the experts that a GPU shares with the CPU. It is the hit rate if routing is uniform."""
     homes = plan.homes.get(device)
-    return homes.bytes_in_vram / homes.total if homes else 0.0
+    return (homes.bytes_in_vram + plan.workspace(device).spare) / homes.total if homes else 0.0
 
 
 def decode_ceiling(
     plan: Plan, ram_rate: float, vram_rate: float, disk_rate: float | None = None
 ) -> Ceiling:
     """For one stream with a short context, and uniform routing."""
-    sizes = Counter[str]()
+    sizes, shares = Counter[str](), {device: cached_share(plan, device) for device in plan.homes}
     for module in plan.meta_model.operators(KernelOperator):
         if isinstance(module, Embedding):
             continue
@@ -94,7 +94,7 @@ def decode_ceiling(
             sizes["reading dense weights from RAM"] += size
         else:
             homes = plan.homes[module.step_device]
-            cached = size * homes.bytes_in_vram // homes.total
+            cached = int(size * shares[module.step_device])
             sizes["reading VRAM"] += cached
             sizes["reading experts from RAM"] += size - cached
             sizes["reading experts from disk"] += size * homes.bytes_on_disk // homes.total

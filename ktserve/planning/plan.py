@@ -9,6 +9,7 @@ import msgspec
 
 from ktserve.errors import StartupError
 from ktserve.experts.homes import Homes
+from ktserve.kernels.sizes import MOST_SHORT_TOKENS, Workspace
 from ktserve.logs import gibibytes, log
 from ktserve.planning.budgets import Budget, Costs, Sizes
 from ktserve.planning.gpu_room import GPU_RESERVE
@@ -86,6 +87,12 @@ class Plan:
     @property
     def bytes_on_disk(self) -> int:
         return sum(homes.bytes_on_disk for homes in self.homes.values())
+
+    def workspace(self, device: str) -> Workspace:
+        short = self.chosen._replace(chunk_tokens=min(self.chunk_tokens, MOST_SHORT_TOKENS))
+        needed, whole = (self.costs.workspace(device, sizes) for sizes in (short, self.chosen))
+        homes = self.homes.get(device) if device != "cpu" else None
+        return Workspace(needed, int(homes.sizes_after_slots(whole - needed).sum()) if homes else 0)
 
     def sizes(self, device: str) -> dict[str, int]:
         """An expert counts among the weights of its home, and a copy as the expert cache."""
@@ -216,6 +223,8 @@ def log_plan(plan: Plan) -> None:
         sizes = plan.sizes(device).items()
         parts = (f"{name.replace('_', ' ')} {gibibytes(size)}" for name, size in sizes if size)
         log.info("%s: %s", device, ", ".join(parts))
+        if spare := plan.workspace(device).spare:
+            log.info("Up to %s of that workspace cache experts between prompts", gibibytes(spare))
     for table in plan.meta_model.checkpoint.ngram_tables.values():
         overlap = ", so overlap scheduling is off" * (len(plan.budgets) > 1)
         log.info(
