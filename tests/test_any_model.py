@@ -32,7 +32,7 @@ SERVED = set(
     """afmoe aria axk1 beam cohere2_moe deepseek_ocr2 dots1 ergo ernie4_5_moe exaone_moe flex_olmo
     flint glm4v_moe granitemoe_swa granitemoeshared hunyuan_v1_moe hy_v3 kolibri1 laguna
     longcat_flash mellum mimo_v2_flash minicpm5_moe mistral4 muse_spark olmoe phimoe
-    solar_open step3p7""".split()  # noqa: SIM905
+    ernie4_5_vl_moe solar_open step3p7""".split()  # noqa: SIM905
 )
 
 

@@ -19,6 +19,7 @@ from ktserve.operators.own_forward import (
     PagedAttention,
 )
 from ktserve.planning.tracing import Trace, is_experts, refuse, trace
+from ktserve.weights.conversions import IMAGE_EXPERTS
 
 
 class AnyModel(nn.Module):
@@ -36,7 +37,8 @@ class AnyModel(nn.Module):
         self.config = config = self.model.config
         config.tie_word_embeddings = self.lm_head.weight is self.model.embed_tokens.weight
         config.output_router_logits = whole.config.output_router_logits = False
-        for module in self.modules():
+        for module in list(self.modules()):
+            module._modules.pop(IMAGE_EXPERTS, None)
             if isinstance(module, nn.Conv1d):
                 refuse(whole, module, "convolves over tokens, for which there is no cache")
             if "longrope" in str(getattr(module, "rope_type", "")):

@@ -10,6 +10,9 @@ from ktserve.errors import StartupError
 from ktserve.weights.layouts import transposed_each
 from ktserve.weights.tensors import StoredTensor
 
+# ERNIE 4.5 VL's experts for image tokens. Files keep them, and their biases, after those for text.
+IMAGE_EXPERTS = "vision_moe"
+_MERGES = {"MergeModulelist", "Concatenate", "ErnieFuseAndSplitTextVisionExperts"}
 _EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 
 
@@ -41,7 +44,8 @@ def converted(whole: Any, tensors: Mapping[str, StoredTensor]) -> dict[str, Stor
             if pattern is not None:
                 name, tensor = _convert(converter, pattern, target, tensor, shapes.get(target))
                 break
-        result[name] = tensor
+        if f".{IMAGE_EXPERTS}." not in name:
+            result[name] = tensor
     return result
 
 
@@ -66,12 +70,17 @@ def _convert(
     if steps == ["Transpose"] and {first.dim0, first.dim1} == last_two:
         is_done = first.check_dims and tensor.shape == shape
         return target, tensor if is_done else transposed_each(tensor)
-    if (found := _EXPERTS.fullmatch(target)) and set(steps) <= {"MergeModulelist", "Concatenate"}:
+    is_shared = IMAGE_EXPERTS in converter.target_patterns[-1]
+    if steps == ["Chunk"] and is_shared and shape and len(shape) == 2:
+        return target, tensor.row_slice(0, shape[0])
+    if (found := _EXPERTS.fullmatch(target)) and set(steps) <= _MERGES:
         sources = converter.source_patterns
         projection = found[2] if len(sources) == 1 else ("gate", "up")[sources.index(pattern)]
-        if "MergeModulelist" not in steps:
+        if set(steps) == {"Concatenate"}:
             return f"{found[1]}.{projection}_proj", tensor
         expert = re.findall(r"\.(\d+)\.", tensor.name)[-1]
+        if is_shared and shape and int(expert) >= shape[0]:
+            return f".{IMAGE_EXPERTS}.", tensor
         return f"{found[1]}.{expert}.{projection}_proj.weight", tensor
     raise StartupError(
         f"{tensor.name} in {tensor.file} needs transformers' conversion {' and '.join(steps)}, "
