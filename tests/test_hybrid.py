@@ -38,7 +38,7 @@ FORMATS = [("Q8_0", "Q8_0", "Q8_0"), ("Q8_0", "Q8_0", "BF16"), ("Q8_0", "Q8_0", 
 
 
 class Rig:
-    def __init__(self, monkeypatch, cached, rates=EVEN, level=None, ram=None, file=None):
+    def __init__(self, monkeypatch, cached, rates=EVEN, level=None, ram=None, file=None, spare=0):
         """`ram` gives the RAM for experts from their Homes. With a `file`, it may be too little."""
         monkeypatch.setattr(hybrid, "measure_rates", lambda *_: rates)
         made = [random_experts(n, f, EXPERTS, HIDDEN, 32) for n, f in enumerate(FORMATS)]
@@ -48,13 +48,14 @@ class Rig:
         monkeypatch.setattr(sizes, "_SEGMENT_BYTES", 1)
         monkeypatch.setattr(sizes, "_STAGING_BYTES", 3 * shapes[1][0].bytes)
         homes = Homes(shapes, sizes.least_expert_memory(shapes, cached), 0, cached)
+        homes = dataclasses.replace(homes, cached_per_layer=None) if spare else homes
         homes = dataclasses.replace(homes, ram=ram(homes) if ram else homes.most_ram)
         self.cpu = cpu_kernels(level)
         self.bytes = [self.cpu.load_experts(stored).data for stored in layers]
         layers = in_a_file(file, layers) if file else layers
         self.gpu = gpu_kernels(self.cpu, TOP_K)
         self.hybrid = hybrid.HybridExperts(
-            self.gpu, self.cpu, homes, file and ExpertFiles([file], 0)
+            self.gpu, self.cpu, homes, file and ExpertFiles([file], 0), sizes.Workspace(0, spare)
         )
         for stored in layers:
             self.hybrid.store.add_layer(stored)
@@ -94,14 +95,16 @@ class Rig:
         cache, owned = self.hybrid.cache, {}
         for pool in cache.pools.values():
             pairs = zip(pool.owners.tolist(), pool.addresses.tolist(), strict=True)
-            owned |= {owner: address for owner, address in pairs if owner >= 0}
+            owned |= {
+                owner: address for owner, address in pairs if 0 <= owner < cache.table.numel()
+            }
         assert owned == {n: at for n, at in enumerate(cache.table.flatten().tolist()) if at}
         for owner, address in owned.items():
             layer, expert = divmod(owner, cache.table.shape[1])
             data = self.bytes[layer][expert]
-            assert torch.equal(
-                cache.memory[address - cache.memory.data_ptr() :][: len(data)].cpu(), data
-            )
+            is_spare = not 0 <= address - cache.memory.data_ptr() < len(cache.memory)
+            memory = self.hybrid.spare.memory if is_spare else cache.memory
+            assert torch.equal(memory[address - memory.data_ptr() :][: len(data)].cpu(), data)
         store = self.hybrid.store
         for layer, in_vram in enumerate(cache.table[:, :EXPERTS].cpu().numpy()):
             slots = store.slots(layer)

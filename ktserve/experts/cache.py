@@ -24,24 +24,31 @@ _HALF_LIFE_STEPS = 48
 
 @dataclass(frozen=True, eq=False)
 class SlotPool:
-    """The slots for experts of one size, in order of address. The first `copies` are no homes."""
+    """The slots for experts of one size. The first `spare` are in memory of their own (spare.py).
+
+    The others are in order of address. The first `copies` of all are no homes.
+    """
 
     addresses: torch.Tensor
     owners: torch.Tensor  # layer * experts + expert, or -1
     offsets: np.ndarray
     copies: int
+    spare: int
 
 
 class ExpertCache:
     """`memory` starts with room for experts that are fetched and not kept. Slots follow."""
 
-    def __init__(self, store: ExpertStore, memory: torch.Tensor) -> None:
+    def __init__(self, store: ExpertStore, memory: torch.Tensor, spare_bytes: int = 0) -> None:
         self._store, self.memory = store, memory
         homes, device = store.homes, memory.device
         self.staging_slots = staging_slots(homes.layers)
         # Where each expert is in VRAM, or 0.
         self.table = torch.zeros(store.table.shape, dtype=torch.int64, device=device)
-        self.scores = torch.zeros_like(self.table, dtype=torch.float32)
+        # A slot without memory belongs to one more expert, whose score nothing beats.
+        self._nobody = self.table.numel()
+        scores = torch.zeros(self._nobody + 1, device=device)
+        scores[-1], self.scores = torch.inf, scores[:-1].view(self.table.shape)
         self.fetches = admission.new_fetch_list(self.staging_slots, device)
         # Experts that decode steps needed: found in VRAM, fetched, left to the CPU. Then trades.
         self.tally = torch.zeros(4, dtype=torch.int64, device=device)
@@ -50,16 +57,20 @@ class ExpertCache:
         experts, layers = np.divmod(np.arange(homes.slots), len(homes.layers))
         self._first_owners = layers * self.table.shape[1] + experts
         self._slot_bytes = np.array([shape.bytes for shape, _ in homes.layers])[layers]
-        self.pools = {shape.bytes: self._pool(shape.bytes) for shape, _ in homes.layers}
+        self._spare_slot_bytes = homes.sizes_after_slots(spare_bytes)
+        self.pools = {size: self._pool(size) for size in {shape.bytes for shape, _ in homes.layers}}
 
     def _pool(self, size: int) -> SlotPool:
         homes, own = self._store.homes, self._slot_bytes == size
-        # One spare entry, as a kernel cannot be given an empty tensor.
-        addresses = np.append(homes.slot_offsets[own] + self.memory.data_ptr(), 0)
-        owners = np.append(self._first_owners[own], -1)
+        sizes = self._spare_slot_bytes
+        spare = (sizes.cumsum() - sizes)[sizes == size]
+        offsets = np.concatenate([spare, homes.slot_offsets[own]])
+        # One more entry, as a kernel cannot be given an empty tensor.
+        addresses = np.append(offsets + self.memory.data_ptr(), 0)
+        owners = np.concatenate([np.full(len(spare), self._nobody), self._first_owners[own], [-1]])
         on_gpu = [torch.from_numpy(values).to(self.memory.device) for values in (addresses, owners)]
-        copies = int(own[: homes.first_home].sum())
-        return SlotPool(on_gpu[0], on_gpu[1], homes.slot_offsets[own], copies)
+        copies = len(spare) + int(own[: homes.first_home].sum())
+        return SlotPool(on_gpu[0], on_gpu[1], offsets, copies, len(spare))
 
     def fill(self) -> None:
         """Homes were filled while loading. The other slots get their copies, where RAM has one."""
@@ -75,16 +86,32 @@ class ExpertCache:
             queue_copies(self.memory[int(offsets[slot]) :], runs, stream)
         self.table.view(-1).copy_(torch.from_numpy(table))
         for pool in self.pools.values():
-            pool.owners.masked_fill_(self.table.view(-1)[pool.owners] == 0, -1)
+            owners = pool.owners[pool.spare :]
+            owners.masked_fill_(self.table.view(-1)[owners] == 0, -1)
 
     def age(self) -> None:
         self.scores.mul_(0.5 ** (1 / _HALF_LIFE_STEPS))
 
     def vacate(self, size: int) -> None:
         """Empties the slots in the first `size` bytes. Decode steps fill them again."""
-        self.table.masked_fill_(self.table < self.memory.data_ptr() + size, 0)
+        offsets = self.table - self.memory.data_ptr()
+        self.table.masked_fill_((offsets >= 0) & (offsets < size), 0)
         for pool in self.pools.values():
-            pool.owners[: int(np.searchsorted(pool.offsets, size))] = -1
+            pool.owners[pool.spare :][: int(pool.offsets[pool.spare :].searchsorted(size))] = -1
+
+    def open_spare_slots(self, memory: torch.Tensor) -> None:
+        """Those that `memory` has room for. They start empty."""
+        for size, pool in self.pools.items():
+            offsets = pool.offsets[: pool.spare]
+            addresses = offsets[offsets + size <= len(memory)] + memory.data_ptr()
+            pool.addresses[: len(addresses)] = torch.from_numpy(addresses)
+            pool.owners[: len(addresses)] = -1
+
+    def close_spare_slots(self) -> None:
+        offsets = self.table - self.memory.data_ptr()
+        self.table.masked_fill_((offsets < 0) | (offsets >= len(self.memory)), 0)
+        for pool in self.pools.values():
+            pool.owners[: pool.spare] = self._nobody
 
     def fetch(self, size: int) -> None:
         admission.fetch(self.fetches, size, self.has_homes)

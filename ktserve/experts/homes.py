@@ -69,6 +69,11 @@ class Homes:
     def slot_offsets(self) -> np.ndarray:
         return self._first_offset + self._starts[: self.slots]
 
+    def sizes_after_slots(self, room: int) -> np.ndarray:
+        """Of the turns that would also get slots, with this much more VRAM."""
+        starts = self._starts[self.slots : self._most_slots + 1]
+        return np.diff(starts[starts - starts[0] <= room])
+
     @property
     def lendable_bytes(self) -> int:
         """The start of the VRAM holds only copies, which a prompt or a vision tower may replace."""

@@ -14,24 +14,31 @@ from ktserve.experts.disk import ExpertFiles
 from ktserve.experts.handoff import Handoff
 from ktserve.experts.homes import Homes
 from ktserve.experts.rates import measure_rates
+from ktserve.experts.spare import SpareVram
 from ktserve.experts.store import ExpertStore
 from ktserve.experts.streaming import Streamer
 from ktserve.kernels.gpu.moe.decode import add_up, run_assignments
 from ktserve.kernels.gpu.moe.prefill import run_resident
-from ktserve.kernels.sizes import ring_bytes
+from ktserve.kernels.sizes import NO_WORKSPACE, Workspace, ring_bytes
 from ktserve.logs import Progress, gibibytes, log
 
 
 class HybridExperts:
     def __init__(
-        self, gpu: CudaDevice, cpu: CpuDevice, homes: Homes, files: ExpertFiles | None = None
+        self,
+        gpu: CudaDevice,
+        cpu: CpuDevice,
+        homes: Homes,
+        files: ExpertFiles | None = None,
+        workspace: Workspace = NO_WORKSPACE,
     ) -> None:
         self._gpu, self._device, self._cpu, self._homes = gpu, gpu.device, cpu, homes
         self.finish_loading = gpu.as_current(self._finish_loading)
         self.begin_step = gpu.as_current(self._begin_step)
         memory = torch.empty(homes.vram, dtype=torch.uint8, device=gpu.device)
         self.store = ExpertStore(cpu, homes, files, memory)
-        self.cache = ExpertCache(self.store, memory)
+        self.cache = ExpertCache(self.store, memory, workspace.spare)
+        self.spare = SpareVram(self.cache, workspace, gpu.sizes.limit)
         self._logged = np.zeros(6)
         self.handoff: Handoff | None = None
         self.streamer: Streamer | None = None
@@ -78,14 +85,19 @@ class HybridExperts:
         self.streamer = Streamer(cpu, store, cache, rates)
         self.handoff = Handoff(cpu, store, cache, self._gpu.sizes, ram_addresses, fetch_counts)
 
-    def _begin_step(self, replayed: bool) -> None:
+    def _begin_step(self, replayed: bool, tokens: int = 1) -> None:
         if self.handoff and self.streamer:
+            self.spare.before_step(tokens)
             self.handoff.set_open(replayed)
             self.cache.age()
             self.streamer.give_back()
 
     def lend(self, size: int) -> torch.Tensor | None:
-        """VRAM that holds nothing until the next step, if the prefill ring is that large."""
+        """VRAM that holds nothing until the next step, if the prefill ring is that large.
+
+        The whole workspace is free until then, too.
+        """
+        self._gpu.as_current(self.spare.give_back)()
         if not self.streamer or size > self._homes.lendable_bytes:
             return None
         self._gpu.as_current(self.streamer.give_back)()

@@ -18,10 +18,8 @@ from ktserve.experts.cpu_share import CpuShare
 from ktserve.experts.rates import Rates
 from ktserve.experts.store import ExpertStore
 from ktserve.kernels.gpu.moe.prefill import SortedAssignments
-from ktserve.kernels.sizes import RING_SEGMENTS, largest_expert, segment_bytes
+from ktserve.kernels.sizes import MOST_SHORT_TOKENS, RING_SEGMENTS, largest_expert, segment_bytes
 
-# A step this short copies little ahead, so it borrows only half of the ring from the cache.
-_MOST_SHORT_TOKENS = 1024
 # The weight of a step's routing in the estimate of how popular each expert is.
 _POPULARITY_GAIN = 0.3
 
@@ -143,7 +141,7 @@ class Streamer:
 
     def _borrow(self, tokens: int) -> np.ndarray:
         if self._table is None:
-            self._borrowed = RING_SEGMENTS // 2 if tokens <= _MOST_SHORT_TOKENS else RING_SEGMENTS
+            self._borrowed = RING_SEGMENTS // 2 if tokens <= MOST_SHORT_TOKENS else RING_SEGMENTS
             self._ring = itertools.cycle(self._segments[: self._borrowed])
             self._cache.vacate(self._borrowed * self._segment_bytes)
             # Copies may not start while earlier kernels use the slots. This waits for those too.

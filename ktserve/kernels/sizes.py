@@ -11,6 +11,8 @@ HEAD_ROWS = 64
 LATENT_TOKENS = 256
 # Layers whose activations are far wider than the residual stream take a step in pieces this long.
 PIECE_TOKENS = 2048
+# Steps up to this long leave most of the prefill ring, and of the workspace, to the expert cache.
+MOST_SHORT_TOKENS = 1024
 _EXPANDED_BYTES = 160 << 20
 # A linear may hold this much of its weights unpacked, for each token of a step.
 UNPACKED_BYTES_PER_TOKEN = 8 << 10
@@ -42,6 +44,17 @@ class GpuSizes:
 def short_step_sizes(chunk_tokens: int) -> range:
     """The graphs for steps with a few prompt tokens. They keep their memory, so chunks bound it."""
     return range(16, min(MOST_CAPTURED_TOKENS, chunk_tokens // 8) + 1, 16)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """The bytes that short steps need, and those that cache experts between longer ones."""
+
+    short: int
+    spare: int
+
+
+NO_WORKSPACE = Workspace(0, 0)
 
 
 def expanded_bytes(heads: int, width: int, context: int) -> int:

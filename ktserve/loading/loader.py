@@ -17,7 +17,7 @@ from ktserve.experts.disk import ExpertFiles, is_read_in_place
 from ktserve.experts.homes import Homes
 from ktserve.experts.store import ExpertStore
 from ktserve.kernels.matrices import ExpertShape
-from ktserve.kernels.sizes import GpuSizes, short_step_sizes
+from ktserve.kernels.sizes import GpuSizes, Workspace, short_step_sizes
 from ktserve.logs import Progress, gibibytes, log
 from ktserve.operators import Experts, SandwichTrunk, Trunk
 from ktserve.operators.base import KernelOperator
@@ -137,7 +137,7 @@ def _make_runtime(plan: Plan) -> Runtime:
     angles = next(iter(by_type.values())) if by_type else table()
     bits = KV_CACHE_BITS[plan.settings.kv_cache_dtype]
     hybrids = {
-        name: _share_experts(gpu, cpu, plan.homes[name], files)
+        name: _share_experts(gpu, cpu, plan.homes[name], files, plan.workspace(name))
         for name, gpu in gpus.items()
         if name in plan.homes
     }
@@ -206,11 +206,11 @@ def _start_triton(gpu: "CudaDevice") -> None:
 
 
 def _share_experts(
-    gpu: "CudaDevice", cpu: CpuDevice, homes: Homes, files: ExpertFiles | None
+    gpu: "CudaDevice", cpu: CpuDevice, homes: Homes, files: ExpertFiles | None, workspace: Workspace
 ) -> "HybridExperts":
     from ktserve.experts.hybrid import HybridExperts
 
-    return HybridExperts(gpu, cpu, homes, files)
+    return HybridExperts(gpu, cpu, homes, files, workspace)
 
 
 def _stored_bytes(placement: Placement) -> int:

@@ -100,6 +100,8 @@ class Runner:
             self.mtp.prepare(self._graphs.sizes if self._graphs else [])
         if self._gpus:
             self._try_largest_step(progress)
+        for hybrid in self._hybrids.values():
+            hybrid.spare.is_usable = True
         self.rest()
 
     def _warm_up(self, progress: Progress) -> None:
@@ -278,7 +280,7 @@ class Runner:
         for inputs in self._inputs.values():
             inputs.upload(packed)
         for hybrid in self._hybrids.values():
-            hybrid.begin_step(replayed=replayed)
+            hybrid.begin_step(replayed, sum(chunk.end - chunk.start for chunk in chunks))
         return packed
 
     def _run_stage(self, stage: Stage, batch: Batch, x: torch.Tensor) -> torch.Tensor:
@@ -311,7 +313,7 @@ class Runner:
             if layer.layer_idx + 1 in stage.units:
                 fetch_ngrams(layer, step.chunks)
         if hybrid := self._hybrids.get(stage.kernels):
-            hybrid.begin_step(replayed=False)
+            hybrid.begin_step(replayed=False, tokens=step.tokens)
         x = self._run_stage(stage, batch, batch.token_ids if x is None else x)
         if stage is not self._model.stages[-1]:
             return x
