@@ -301,7 +301,8 @@ def test_on_the_gpu(monkeypatch, written, name):
 
 @torch.inference_mode()
 def test_a_gpus_tower_borrows_from_the_expert_cache(monkeypatch, written):
-    served = Served(monkeypatch, model := written("qwen3-vl"), "gpu", use_cuda_graph=False)
+    flags = {"use_cuda_graph": False, "gpu_experts": 3}
+    served = Served(monkeypatch, model := written("qwen3-vl"), "gpu", **flags)
     [hybrid], [image] = (
         served.engine.model.runtime.hybrids.values(),
         model.request(0, model.picture(1, 2, 3)).images,

@@ -16,8 +16,12 @@ class ImageRows(NamedTuple):
     last_seen: torch.Tensor | None = None
 
     def embed(self, embeddings: torch.Tensor) -> None:
-        embeddings[self.rows.to(embeddings.device)] = self.features[0].to(embeddings)
+        embeddings[self.rows.to(embeddings.device)] = self._widened(0, embeddings)
 
     def add_after(self, layer: int, output: torch.Tensor) -> None:
         if layer + 1 < len(self.features):
-            output[self.rows.to(output.device)] += self.features[layer + 1].to(output)
+            output[self.rows.to(output.device)] += self._widened(layer + 1, output)
+
+    def _widened(self, index: int, like: torch.Tensor) -> torch.Tensor:
+        """In one call, the host would convert them."""
+        return self.features[index].to(like.device).to(like.dtype)

@@ -98,7 +98,8 @@ class ImageInputs:
                 parts.append(features[:, start - image.offset : end - image.offset])
         self._rows = None
         if rows:
-            self._rows = ImageRows(torch.cat(rows), torch.cat(parts, 1), self._last_seen(chunks))
+            features = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+            self._rows = ImageRows(torch.cat(rows), features, self._last_seen(chunks))
         return [Output(id, finish="error", error=reason) for id, reason in failures.items()]
 
     def add_to(self, packed: Packed, chunks: Sequence[Chunk]) -> Packed:

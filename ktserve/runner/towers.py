@@ -41,7 +41,7 @@ class TowerRunner:
             log.warning("An image of %d tokens is encoded on the CPU, which is slow", image.length)
         with self._on_gpu() if is_on_gpu else self._on_cpu() as room:
             features = self.encoder.encode(image, room)
-        if not features.isfinite().all():
+        if not features.sum(dtype=torch.float32).isfinite():
             raise ValueError("its features are not finite")
         return features
 

@@ -1,7 +1,10 @@
-"""Runs a tower whose weights wait on the host. Its device holds one block of them at a time."""
+"""Runs a tower whose weights wait on the host. Its device holds two blocks of them at a time."""
 
+import itertools
+import math
 import zlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -27,17 +30,24 @@ _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _FUSED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
-def _blocks(tower: Tower) -> dict[str, nn.Module]:
-    lists = ((n, each) for n, each in tower.named_modules() if isinstance(each, nn.ModuleList))
-    return {f"{name}.{n}.": block for name, blocks in lists for n, block in enumerate(blocks)}
+def _blocks(tower: Tower) -> tuple[list[str], list[str]]:
+    """The prefixes of its longest list of blocks, which run in turn, and of all the others."""
+    lists = (
+        [f"{name}.{n}." for n in range(len(each))]
+        for name, each in tower.named_modules()
+        if isinstance(each, nn.ModuleList)
+    )
+    longest, *others = sorted(lists, key=len, reverse=True)
+    return longest, list(itertools.chain(*others))
 
 
 def _lay_out(tower: Tower) -> tuple[dict[str, int], int]:
     """Where each weight starts on the device, and how many values that takes in all.
 
-    Blocks share one place, after the weights that are outside them.
+    After the weights that are outside blocks come three places: for the even and the odd blocks of
+    the longest list, and for the rest.
     """
-    state, blocks = tower.state_dict(), tuple(_blocks(tower))
+    state, (in_turn, others) = tower.state_dict(), _blocks(tower)
     starts: dict[str, int] = {}
 
     def place(names: list[str], start: int) -> int:
@@ -45,9 +55,11 @@ def _lay_out(tower: Tower) -> tuple[dict[str, int], int]:
             starts[name], start = start, start + round_up(state[name].numel(), _ALIGNMENT)
         return start
 
-    shared = place([name for name in state if not name.startswith(blocks)], 0)
-    ends = [place([name for name in state if name.startswith(block)], shared) for block in blocks]
-    return starts, max(ends)
+    end = place([name for name in state if not name.startswith((*in_turn, *others))], 0)
+    for blocks in (in_turn[::2], in_turn[1::2], others):
+        ends = [place([name for name in state if name.startswith(block)], end) for block in blocks]
+        end = max(ends, default=end)
+    return starts, end
 
 
 def staged_values(tower: Tower) -> int:
@@ -83,8 +95,12 @@ class Encoder:
             if names := module._non_persistent_buffers_set:
                 built = type(module)(self._tower.config)
                 self._computed |= {f"{path}.{name}": built.get_buffer(name) for name in names}
-        for prefix, block in _blocks(self._tower).items():
+        self._in_turn, self._others = _blocks(self._tower)
+        self._following = dict(itertools.pairwise(self._in_turn))
+        for prefix in self._in_turn + self._others:
+            block = self._tower.get_submodule(prefix[:-1])
             block.register_forward_pre_hook(partial(self._before_block, prefix))
+        self._copies: torch.cuda.Stream | None = None  # If weights are on their way to a GPU.
 
     def keep(self, gpu: torch.device | None) -> None:
         """Reads the weights into RAM, which is pinned for a `gpu`."""
@@ -97,8 +113,8 @@ class Encoder:
             start += round_up(values.nbytes, _ALIGNMENT)
             release([tensor])
         try:
-            if gpu:
-                pin(memory, self, gpu)
+            if gpu and pin(memory, self, gpu) and gpu.type == "cuda":
+                self._copies = torch.cuda.Stream(gpu)
         except MemoryError as error:
             log.warning("CUDA refused to pin the vision tower (%s): images are slower", error)
 
@@ -108,32 +124,41 @@ class Encoder:
 
         It runs on the device and in the type of `room`, whose `staged_values` it overwrites.
         """
-        state, blocks = self._tower.state_dict(), tuple(_blocks(self._tower))
+        state, later = self._tower.state_dict(), (*self._in_turn[1:], *self._others)
         self._staged = {
             name: room[start : start + state[name].numel()].view(state[name].shape)
             for name, start in self._starts.items()
         }
         try:
-            self._stage([name for name in state if not name.startswith(blocks)])
+            self._stage([name for name in state if not name.startswith(later)])
             tensors = self._staged | {n: t.to(room.device) for n, t in self._computed.items()}
             pixels = self._pixels(image, room.device).to(room.dtype)
             with sdpa_kernel(_FUSED_ATTENTION):
                 features = torch.func.functional_call(self._tower, tensors, pixels)
-            return torch.stack([each.cpu() for each in features]).float()
+            return torch.stack(features).cpu()
         finally:
             self._staged = {}
 
     def _pixels(self, image: Image, device: torch.device) -> torch.Tensor:
         side = self._tower.token_side
         shape = image.rows * side, image.columns * side, 3
-        data = bytearray(zlib.decompress(image.pixels))
+        data = bytearray(zlib.decompress(image.pixels, bufsize=math.prod(shape)))
         pixels = torch.frombuffer(data, dtype=torch.uint8).view(shape).to(device) / 255
         mean, deviation = map(pixels.new_tensor, (self._stored.mean, self._stored.deviation))
         return pixels.sub_(mean).div_(deviation)
 
     def _before_block(self, prefix: str, *_: object) -> None:
+        """A GPU copies the next block's weights while it runs this one."""
         self.on_block()
-        self._stage([name for name in self._staged if name.startswith(prefix)])
+        is_beside = prefix in self._in_turn and next(iter(self._staged.values())).is_cuda
+        copies = self._copies if is_beside else None
+        if copies:
+            work = torch.cuda.current_stream(copies.device)
+            work.wait_stream(copies)
+            copies.wait_stream(work)
+        if wanted := prefix if prefix in self._others else self._following.get(prefix):
+            with torch.cuda.stream(copies) if copies else nullcontext():
+                self._stage([name for name in self._staged if name.startswith(wanted)])
 
     def _stage(self, names: list[str]) -> None:
         for name in names:
