@@ -22,9 +22,9 @@ def strips_of(tensor):
 
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_experts_pass_through_staging_in_turns(monkeypatch, nodes):
-    experts = random_experts(0, ["Q4_K", "Q5_K", "F16"], 5, 256, 48)[0]
+    experts = random_experts(0, ["Q4_K", "Q5_K", "F16"], 10, 256, 48)[0]
     shape = ExpertShape.of(experts[0])
-    monkeypatch.setattr(cpu, "_INTERLEAVED_AT_ONCE", 2 * shape.bytes)
+    monkeypatch.setattr(cpu, "_INTERLEAVED_AT_ONCE", 4 * shape.bytes)
     staging = torch.zeros(cpu.experts_at_once(shape), shape.bytes, dtype=torch.uint8)
     filled = cpu_kernels(nodes=nodes).interleave_experts(experts, itertools.cycle(staging))
     for expert, row in zip(experts, filled, strict=True):

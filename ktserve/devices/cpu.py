@@ -32,7 +32,8 @@ Value = TypeVar("Value")
 
 
 def experts_at_once(shape: ExpertShape) -> int:
-    return max(1, _INTERLEAVED_AT_ONCE // shape.bytes)
+    """Three have a matrix for every helper thread to repack."""
+    return max(3, _INTERLEAVED_AT_ONCE // shape.bytes)
 
 
 class _Launcher(threading.local):
