@@ -114,6 +114,8 @@ class Pass {
     number_ = ++passes;
     const int run_spans = divide_up(inner_, kSpanColumns);
     const int spans = int(runs_.size()) * run_spans;
+    const Matrix& gate = (*runs_[0].expert)[Experts::kGate];
+    distance_ = prefetch_distance(*context_, gate, 2 * runs_.size() * gate.strips());
     int parts = 1;
     const int nodes = context_->pool.nodes();
     while (parts < kSpanStrips &&
@@ -154,12 +156,15 @@ class Pass {
     const Matrix& up = (*run.expert)[Experts::kUp];
     const uint8_t* rows = gather_inputs(run);
     StripSums gates, ups;
+    // Strips of gate and up take turns, and then come those of the next run.
+    const auto after = [&](int strip, int projection) {
+      const int turn = 2 * strip + projection + distance_;
+      const bool is_past = turn / 2 >= gate.strips() && &run != &runs_.back();
+      return (*(&run + is_past)->expert)[turn % 2].strip(turn / 2 - is_past * gate.strips());
+    };
     for (int s = first_strip; s < std::min(first_strip + strips, gate.strips()); ++s) {
-      const uint8_t* next = s + 1 < gate.strips() || &run == &runs_.back()
-                                ? gate.strip(s + 1)
-                                : (*(&run + 1)->expert)[Experts::kGate].data;
-      inputs_.multiply(Experts::kGate, gate, s, up.strip(s), rows, run.count, gates);
-      inputs_.multiply(Experts::kUp, up, s, next, rows, run.count, ups);
+      inputs_.multiply(Experts::kGate, gate, s, after(s, Experts::kGate), rows, run.count, gates);
+      inputs_.multiply(Experts::kUp, up, s, after(s, Experts::kUp), rows, run.count, ups);
       float* out = activations + s % kSpanStrips * kStripRows;
       const int row = s * kStripRows;
       const float* gate_bias = run.biases ? run.biases + row : nullptr;
@@ -171,6 +176,8 @@ class Pass {
 
   void run_down() {
     const int strips = divide_up(hidden_, kStripRows);
+    distance_ =
+        prefetch_distance(*context_, (*runs_[0].expert)[Experts::kDown], runs_.size() * strips);
     // Every task reads all the inner activations, so many assignments call for wide tasks.
     const bool crowded = assigned_tokens_.size() >= 8 * runs_.size();
     const int task_strips =
@@ -199,13 +206,19 @@ class Pass {
   // `totals` is [strips][tokens][16].
   void add_down(const Run& run, int first, int strips, float* totals) const {
     const Matrix& down = (*run.expert)[Experts::kDown];
-    const uint8_t* after = &run == &runs_.back()
-                               ? (*runs_[0].expert)[Experts::kDown].strip(first + strips)
-                               : (*(&run + 1)->expert)[Experts::kDown].strip(first);
+    // These strips of every run in turn, and then those of the next task.
+    const auto after = [&](int s) {
+      const Run* later = &run;
+      int start = first;
+      for (s += distance_; s >= strips; s -= strips) {
+        if (later++ == &runs_.back()) later = runs_.data(), start += strips;
+      }
+      return (*later->expert)[Experts::kDown].strip(start + s);
+    };
     StripSums sums;
     for (int s = 0; s < strips; ++s) {
-      down_.multiply({down.strip(first + s), s + 1 < strips ? down.strip(first + s + 1) : after,
-                      inner_, inner_rows_ + run.first * inner_stride_, inner_stride_, run.count,
+      down_.multiply({down.strip(first + s), after(s), inner_,
+                      inner_rows_ + run.first * inner_stride_, inner_stride_, run.count,
                       sums.values});
       const int row = (first + s) * kStripRows;
       for (int i = 0; run.biases && i < run.count; ++i) {
@@ -228,6 +241,7 @@ class Pass {
   Activation activation_{};
   bool adds_ = false;
   int hidden_ = 0, inner_ = 0;
+  int distance_ = 1;     // Of the current job's prefetches, in strips.
   uint64_t number_ = 0;  // Unique in the process; tells threads that their gathered rows are stale.
 
   std::vector<int> cursors_;

@@ -50,6 +50,7 @@ void linear(Context& context, std::span<const Matrix> matrices, const float* bia
   const int token_blocks = divide_up(tokens, block_tokens);
   const int task_strips = std::clamp(strips * token_blocks / (16 * context.pool.threads()), 1, 16);
   const int block_tasks = divide_up(strips, task_strips);
+  const int distance = prefetch_distance(context, matrices[0], strips);
 
   context.pool.run(token_blocks * block_tasks, [&](int task) {
     const int token = task / block_tasks * block_tokens;
@@ -65,7 +66,7 @@ void linear(Context& context, std::span<const Matrix> matrices, const float* bia
       }
       const Matrix& matrix = matrices[index];
       const int strip = overall - strips_before, column = rows_before + strip * kStripRows;
-      inputs.multiply(index, matrix, strip, matrix.strip(strip + 1),
+      inputs.multiply(index, matrix, strip, matrix.strip(strip + distance),
                       inputs.rows + row * inputs.stride, split.first_row(end) - row, sums);
       for (int t = token; t < end; ++t) {
         write_token(sums.values + (split.first_row(t) - row) * kStripRows,

@@ -1,6 +1,7 @@
 // Interleaving rows into strips (formats/layout.h), and running a kernel on one strip.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <vector>
 
@@ -17,6 +18,15 @@ struct alignas(64) StripSums {
 
 // A stride for rows of `bytes` that is an odd number of cache lines, so rows share no cache set.
 constexpr size_t spread_stride(size_t bytes) { return bytes | 64; }
+
+// How many strips ahead a job of `strips` should prefetch. The next one alone arrives too late if
+// strips are short. But a thread meets that many cold, and reads as many past its share for
+// nothing.
+inline int prefetch_distance(const Context& context, const Matrix& matrix, size_t strips) {
+  const size_t wanted = (16 << 10) / matrix.strip_bytes() + 1;
+  return int(
+      std::clamp<size_t>(strips / context.pool.threads() / 16, 1, std::min<size_t>(wanted, 4)));
+}
 
 // Fills a matrix of this shape: write(first, end) makes those of its strips.
 struct StripWriter {
