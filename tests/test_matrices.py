@@ -49,7 +49,8 @@ def test_linear(kernels, format_name):
 @pytest.mark.parametrize("format_name", [name for name in native.formats() if "INT4" in name])
 @pytest.mark.parametrize(("tokens", "heights", "columns"), [(9, [75, 7], 256), (16, [21], 2304)])
 def test_w4a16(monkeypatch, format_name, tokens, heights, columns):
-    monkeypatch.delattr(gpu_linear, "_linear_by_tiles")
+    monkeypatch.setattr(gpu_linear, "_LONG_ROW", 0)
+    monkeypatch.delattr(gpu_linear, "strips")
     kernels, x = gpu_kernels(), random_floats(0, tokens, columns)
     pairs = [random_matrix(rows, format_name, rows, columns) for rows in heights]
     matrices, bias = [kernels.load_matrix(s) for s, _ in pairs], random_floats(1, sum(heights))

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -172,6 +172,9 @@ class CpuDevice:
             raise ValueError("copies need pairs of contiguous arrays of one size")
         to, origins = ([array.ctypes.data for array in side] for side in (targets, sources))
         self.context.run(native.copy_each(to, origins, arrays[0].nbytes))
+
+    def beside(self, work: Callable[[], Value]) -> Callable[[], Value]:
+        return cache(work)
 
     def read_later(self, values: torch.Tensor) -> Callable[[], list[int]]:
         return values.tolist().copy

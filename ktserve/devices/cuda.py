@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -51,6 +52,7 @@ class CudaDevice:
         # Graphs share their memory only if they share the stream that captures them too.
         self._graph_pool: Any = None
         self._graph_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._flashinfer: FlashInferAttention | None = None
         self.sizes = sizes
         # Whether the kernels being launched are those of a CUDA graph.
@@ -166,6 +168,23 @@ class CudaDevice:
             return out
 
         return replay
+
+    def beside(self, work: Callable[[], Value]) -> Callable[[], Value]:
+        side = self._side_stream
+        if side is None or not self.is_capturing:
+            return cache(work)
+        # Memory is safely reused across the two streams, as each waits for the other in turn.
+        main = torch.cuda.current_stream(self.device)
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            value = work()
+
+        @cache
+        def join() -> Value:
+            main.wait_stream(side)
+            return value
+
+        return join
 
     def read_later(self, values: torch.Tensor) -> Callable[[], list[int]]:
         copy = values.to("cpu", non_blocking=True, copy=True)

@@ -1,7 +1,7 @@
 """What operators ask of a device. Activations are contiguous float32 [tokens, width]."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -21,6 +21,8 @@ from ktserve.kernels.selection import IndexLayer, Selection, Selector
 from ktserve.kernels.streams import StreamKernels
 from ktserve.weights.tensors import Activation, StoredExpert, StoredTensor
 
+Value = TypeVar("Value")
+
 
 class Device(Protocol):
     device: torch.device
@@ -35,6 +37,12 @@ class Device(Protocol):
 
     def capture(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         """Gives a way to repeat the kernel calls of `step`, on the same memory, without Python."""
+
+    def beside(self, work: Callable[[], Value]) -> Callable[[], Value]:
+        """Gives a way to get its result. In a graph, it runs beside what is queued until then.
+
+        So nothing may change its inputs before that. Elsewhere it runs when it is first asked for.
+        """
 
     def read_later(self, values: torch.Tensor) -> Callable[[], list[int]]:
         """A function that waits for the work queued so far, and gives `values` as they are then."""

@@ -17,10 +17,14 @@ from ktserve.experts.rates import measure_rates
 from ktserve.experts.spare import SpareVram
 from ktserve.experts.store import ExpertStore
 from ktserve.experts.streaming import Streamer
-from ktserve.kernels.gpu.moe.decode import add_up, run_assignments
+from ktserve.kernels.gpu.moe.decode import add_up
+from ktserve.kernels.gpu.moe.grouped import decode_terms
 from ktserve.kernels.gpu.moe.prefill import run_resident
 from ktserve.kernels.sizes import NO_WORKSPACE, Workspace, ring_bytes
 from ktserve.logs import Progress, gibibytes, log
+
+# Gives a shared expert's rows, and their gates if it has any.
+Shared = Callable[[], tuple[torch.Tensor, torch.Tensor | None]]
 
 
 class HybridExperts:
@@ -133,18 +137,29 @@ class HybridExperts:
         ids: torch.Tensor,
         weights: torch.Tensor,
         meanwhile: Callable[[], object] | None = None,
+        shared: Shared | None = None,
     ) -> torch.Tensor:
-        """`meanwhile` is called if the GPU would otherwise only wait for the CPU."""
+        """`meanwhile` is called if the GPU would otherwise only wait for the CPU.
+
+        What `shared` gives is added to the result.
+        """
         (shape, count), most = self._homes.layers[layer], self._gpu.sizes.most_decode_tokens
         with torch.cuda.device(self._device if x.is_cuda else -1):
-            if self.handoff is None or self.streamer is None:
-                return run_resident(shape, self.cache.table[layer, :count], x, ids, weights, most)
             if len(x) > most:
-                return self.streamer.run(layer, x, ids, weights, meanwhile)
-            self.streamer.give_back()
-            return self._decode(self.handoff, layer, x, ids, weights, meanwhile)
+                if self.streamer:
+                    out = self.streamer.run(layer, x, ids, weights, meanwhile)
+                else:
+                    out = run_resident(shape, self.cache.table[layer, :count], x, ids, weights, 0)
+                return self._gpu.add_gated(out, *shared()) if shared else out
+            if self.handoff and self.streamer:
+                self.streamer.give_back()
+                terms = self._hand_off(self.handoff, layer, x, ids, weights, meanwhile)
+            else:
+                terms = decode_terms(shape, self.cache.table[layer, :count], x, ids, weights)
+            from_cpu = self.handoff.out if self.handoff else None
+            return add_up(terms, from_cpu, *(shared() if shared else ()))
 
-    def _decode(
+    def _hand_off(
         self,
         handoff: Handoff,
         layer: int,
@@ -153,17 +168,18 @@ class HybridExperts:
         weights: torch.Tensor,
         meanwhile: Callable[[], object] | None,
     ) -> torch.Tensor:
+        """The GPU's terms. The CPU's sums are in the mailbox by the time of the next kernel."""
         shape, polled = self._homes.layers[layer][0], self._gpu.is_capturing
         handoff.submit(layer, x, ids, weights, polled)
         submitted = torch.get_device_module(self._device).Event()
         if not polled:
             submitted.record()
         self.cache.fetch(shape.bytes)
-        terms = run_assignments(shape, handoff.addresses, x, ids, weights)
+        terms = decode_terms(shape, handoff.addresses, x, ids, weights)
         if meanwhile:
             meanwhile()
         if not polled:
             submitted.synchronize()
             handoff.serve_here(layer, len(x))
         handoff.finish(polled)
-        return add_up(terms, handoff.out)
+        return terms

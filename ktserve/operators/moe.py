@@ -3,8 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from ktserve.operators.base import KernelOperator, as_rows, behaves_as
 from ktserve.operators.runtime import Runtime
 from ktserve.settings import EXPERT_BACKENDS
 from ktserve.weights.tensors import StoredExpert, StoredTensor
+
+if TYPE_CHECKING:
+    from ktserve.experts.hybrid import Shared
 
 _CHOICE_BIAS = "e_score_correction_bias"
 _SCALE = "routed_scaling_factor"
@@ -158,10 +161,23 @@ class Experts(KernelOperator):
         weights: torch.Tensor,
         meanwhile: Callable[[], object] | None = None,
     ) -> torch.Tensor:
-        routed = (x.contiguous(), ids.long().contiguous(), weights.float().contiguous())
         if self._hybrid:
-            return self._hybrid.run(self._layer, *routed, meanwhile)
-        return self.kernels.experts(self._experts, *routed)
+            return self._hybrid.run(self._layer, *_for_kernels(x, ids, weights), meanwhile)
+        return self.kernels.experts(self._experts, *_for_kernels(x, ids, weights))
+
+    def with_shared(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, shared: "Shared"
+    ) -> torch.Tensor:
+        """The sum with a shared expert. `shared` may be called more than once."""
+        if self._hybrid:
+            return self._hybrid.run(self._layer, *_for_kernels(x, ids, weights), shared, shared)
+        return self.kernels.add_gated(self(x, ids, weights), *shared())
+
+
+def _for_kernels(
+    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return x.contiguous(), ids.long().contiguous(), weights.float().contiguous()
 
 
 class MoEBlock(KernelOperator):
@@ -184,17 +200,17 @@ class MoEBlock(KernelOperator):
 
     def forward(self, x: torch.Tensor, token_ids: torch.Tensor | None = None) -> torch.Tensor:
         rows, extras = as_rows(x), self._router_extras if token_ids is None else [token_ids]
+        shared = self.kernels.beside(partial(self._shared, rows)) if self._shared_name else None
         first, weights, last = getattr(self, self._router_name)(rows, *extras)
         ids = last if first.is_floating_point() else first
         weights = weights if self._scale == 1 else weights * self._scale
-        if self._shared_name is None:
+        if shared is None:
             return self.experts(rows, ids, weights).view(x.shape)
-
-        @cache
-        def shared() -> tuple[torch.Tensor, torch.Tensor | None]:
-            gate = self._modules.get("shared_expert_gate")
-            return getattr(self, self._shared_name or "")(rows), gate(rows) if gate else None
-
-        meanwhile = [shared] if behaves_as(self.experts, Experts) else []
-        routed = self.experts(rows, ids, weights, *meanwhile)
+        if behaves_as(self.experts, Experts) and self.experts.kernels is self.kernels:
+            return self.experts.with_shared(rows, ids, weights, shared).view(x.shape)
+        routed = self.experts(rows, ids, weights)
         return self.kernels.add_gated(routed.contiguous(), *shared()).view(x.shape)
+
+    def _shared(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        gate = self._modules.get("shared_expert_gate")
+        return getattr(self, self._shared_name or "")(rows), gate(rows) if gate else None

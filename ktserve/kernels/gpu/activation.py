@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ktserve.kernels.gpu.launch import StartsEarly, await_briefly
 from ktserve.kernels.gpu.rowwise import sigmoid
 from ktserve.weights.tensors import Activation
 
@@ -27,6 +28,7 @@ def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor
     return (up + UP_SHIFT) * gate * share if UP_SHIFT != 0 else gate * share * up
 
 
+@StartsEarly
 @triton.jit
 def _activate(
     gate_up: tl.tensor,
@@ -35,6 +37,7 @@ def _activate(
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_briefly()
     row = tl.program_id(0).to(tl.int64) * WIDTH
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up + 2 * row + column, column < WIDTH)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import triton
-import triton.language as tl  # noqa: F401 (the interpreter looks for it)
+import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
@@ -41,5 +41,73 @@ def await_inputs() -> None:
     """Waits until every earlier kernel is done, and then lets the next one start."""
     if not INTERPRETED:  # noqa: SIM102 (the interpreter has no target to ask about)
         if cuda_capability_geq(9):
+            if PDL == 3:
+                gdc_launch_dependents()
             gdc_wait()
+            if PDL != 3:
+                gdc_launch_dependents()
+
+
+import os
+
+PDL = tl.constexpr(int(os.environ.get("PDL", 2)))
+HOIST = tl.constexpr(int(os.environ.get("HOIST", 1)))
+FH = tl.constexpr(int(os.environ.get("FH", 1)))
+TREE = tl.constexpr(int(os.environ.get("TREE", 1)))
+PF = tl.constexpr(int(os.environ.get("PF", 1)))
+HALVES = tl.constexpr(not INTERPRETED.value and int(os.environ.get("HALVES", 0)))
+
+
+@triton.jit
+def await_briefly() -> None:
+    if not INTERPRETED:
+        if cuda_capability_geq(9):
             gdc_launch_dependents()
+            gdc_wait()
+
+
+@triton.jit
+def prefetch(start: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Starts to bring memory into the L2 cache. Both are multiples of 16."""
+    if not INTERPRETED:
+        if cuda_capability_geq(9) and PF:
+            tl.inline_asm_elementwise(
+                "{.reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
+                " @first cp.async.bulk.prefetch.L2.global [$1], $2;}",
+                "=&r,l,r",
+                [start.to(tl.int64), tl.full((), BYTES, tl.int32)],
+                tl.int32,
+                is_pure=False,
+                pack=1,
+            )
+
+
+@triton.jit
+def once_awaited(pointer: tl.tensor) -> tl.tensor:
+    """The same address. Loads from it stay after the wait, even those that count as pure."""
+    address = pointer.to(tl.int64)
+    if not INTERPRETED:
+        address = tl.inline_asm_elementwise(
+            "mov.b64 $0, $1;", "=l,l", [address], tl.int64, False, 1
+        )
+    return address.to(pointer.dtype)
+
+
+@triton.jit
+def zero_after_loads() -> tl.tensor:
+    """A barrier. Arithmetic that uses its zero starts only once all earlier loads are in flight.
+
+    Otherwise the assembler saves registers by waiting for each load in turn.
+    """
+    if INTERPRETED:
+        zero = tl.full((), 0, tl.int32)
+    else:
+        zero = tl.inline_asm_elementwise(
+            "{.reg .pred no; setp.ne.u32 no, 0, 0; bar.red.popc.u32 $0, 0, no;}",
+            "=r",
+            [],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+    return zero

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ktserve.kernels.gpu.launch import StartsEarly, await_briefly
 from ktserve.kernels.layers import Norm, Routing, TokenExperts
 
 _EXCLUDED = tl.constexpr(-(2**31))
@@ -19,6 +20,7 @@ def silu(x: tl.tensor) -> tl.tensor:
     return x * sigmoid(x)
 
 
+@StartsEarly
 @triton.jit
 def _add_and_norm(
     residual: tl.tensor,
@@ -31,6 +33,7 @@ def _add_and_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_briefly()
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
@@ -42,6 +45,7 @@ def _add_and_norm(
     tl.store(out + at, x * (gain * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)) * weights, inside)
 
 
+@StartsEarly
 @triton.jit
 def _normalise(
     x: tl.tensor,
@@ -53,16 +57,19 @@ def _normalise(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_briefly()
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     row = tl.load(x + token * STRIDE + column, column < WIDTH, other=0.0)
     row *= tl.rsqrt(tl.sum(row * row) / WIDTH + epsilon) * tl.load(weight + column, column < WIDTH)
     tl.store(out + token * OUT_STRIDE + column, row, column < WIDTH)
 
 
+@StartsEarly
 @triton.jit
 def _add_gated(
     total: tl.tensor, x: tl.tensor, gates: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    await_briefly()
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, inside = token * WIDTH + column, column < WIDTH
     row = tl.load(x + at, inside)
@@ -116,6 +123,7 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 0.0) + tl.where(small < 0.05, series, tl.log(1 + small))
 
 
+@StartsEarly
 @triton.jit
 def _route(
     logits: tl.tensor,
@@ -137,6 +145,7 @@ def _route(
     BLOCK: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
 ) -> None:
+    await_briefly()
     token, expert = tl.program_id(0), tl.arange(0, BLOCK)
     allowed = expert < EXPERTS
     values = tl.load(logits + token * EXPERTS + expert, allowed, other=-float("inf"))

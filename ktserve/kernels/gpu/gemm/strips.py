@@ -1,24 +1,49 @@
-"""The inner loop of linears and experts with few tokens."""
+"""Products of one token and one strip of 16 rows, in float32 and at the rate of memory."""
 
+from collections.abc import Sequence
+
+import torch
 import triton
 import triton.language as tl
 
-from ktserve.kernels.gpu.quant.fields import as_float
+from ktserve.kernels.gpu.gemm.side_by_side import Layout, find_tile
+from ktserve.kernels.gpu.launch import (
+    HOIST,
+    TREE,
+    StartsEarly,
+    await_inputs,
+    once_awaited,
+    prefetch,
+    zero_after_loads,
+)
+from ktserve.kernels.gpu.quant.codebooks import codebooks_on
+from ktserve.kernels.gpu.quant.fields import INTERPRETED, as_float
 from ktserve.kernels.gpu.quant.formats import (
+    block_columns,
+    block_words,
     fp8_value,
     group_columns,
     is_float,
     is_fp8,
+    strip_at,
     unpack,
     unpack_pair,
 )
-from ktserve.kernels.matrices import MatrixShape
+from ktserve.kernels.matrices import STRIP_ROWS, Matrix, MatrixShape
+
+OPTIONS = {}
 
 
 def strip_warps(shape: MatrixShape) -> int:
     """Enough warps to have the loads of a whole strip in flight at once."""
     groups = shape.columns // (8 if is_float(shape.format.name) else 32)
     return max(2, min(16, triton.next_power_of_2(groups) // 8))
+
+
+@triton.jit
+def prefetch_strip(matrix: tl.tuple, COLUMNS: tl.constexpr, FORMAT: tl.constexpr) -> None:
+    BYTES: tl.constexpr = 4 * (COLUMNS // block_columns(FORMAT)) * block_words(FORMAT)
+    prefetch(matrix[0], min(BYTES, 128 << 10))
 
 
 @triton.jit
@@ -29,42 +54,196 @@ def _load_pair(x: tl.tensor, pair: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _load_four(x: tl.tensor, word: tl.tensor) -> tl.tuple:
+    """In one load, or the L1 cache would set the pace. Triton's own would change threads."""
+    if INTERPRETED:
+        four = _load_pair(x, 2 * word) + _load_pair(x, 2 * word + 1)
+    else:
+        four = tl.inline_asm_elementwise(
+            "ld.global.v4.f32 {$0, $1, $2, $3}, [$4];",
+            "=r,=r,=r,=r,l",
+            [x.to(tl.int64) + 16 * word],
+            (tl.float32, tl.float32, tl.float32, tl.float32),
+            is_pure=True,
+            pack=1,
+        )
+    return four
+
+
+@triton.jit
+def load_group(
+    matrix: tl.tuple, rows: tl.tuple, group: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tuple:
+    """Its unpacked words, or a float format's pair. Past the last group it repeats that one."""
+    group = tl.minimum(group, COLUMNS // group_columns(FORMAT) - 1)
+    if is_float(FORMAT):
+        words = unpack_pair(matrix, rows, COLUMNS, group, FORMAT)
+    else:
+        words = ()
+        for w in tl.static_range(group_columns(FORMAT) // 4):
+            words += (unpack(matrix, rows, COLUMNS, group, w, FORMAT),)
+    return words
+
+
+@triton.jit
+def _load_inputs(
+    x: tl.tensor, group: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tuple:
+    WORDS: tl.constexpr = group_columns(FORMAT) // 4
+    group = tl.minimum(group, COLUMNS // group_columns(FORMAT) - 1)
+    if is_float(FORMAT):
+        inputs = _load_pair(x, group)
+    else:
+        inputs = ()
+        for w in tl.static_range(WORDS):
+            inputs += (_load_four(x, group * WORDS + w),)
+    return inputs
+
+
+@triton.jit
+def _group_product(
+    words: tl.tuple, inputs: tl.tuple, zero: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    if is_float(FORMAT):
+        product = words[0] * (inputs[0] + zero) + words[1] * inputs[1]
+    else:
+        _, scale, offset = words[0]
+        dot, total = tl.zeros_like(scale) + zero, tl.zeros_like(inputs[0][0])
+        for w in tl.static_range(len(words)):
+            codes = words[w][0]
+            x0, x1, x2, x3 = inputs[w]
+            if is_fp8(FORMAT):
+                dot += fp8_value(codes, 0) * x0 + fp8_value(codes, 1) * x1
+                dot += fp8_value(codes, 2) * x2 + fp8_value(codes, 3) * x3
+            else:
+                # An integer under 2^24, read as a float, is itself times 2^-149. So codes are
+                # used where they lie in their word, and the inputs are scaled to make up.
+                dot += as_float(codes & 0xFF) * (x0 * 2.0**96)
+                dot += as_float(codes & 0xFF00) * (x1 * 2.0**88)
+                dot += as_float(codes & 0xFF0000) * (x2 * 2.0**80)
+                dot += as_float((codes >> 8) & 0xFF0000) * (x3 * 2.0**80)
+                total += (x0 + x1) + (x2 + x3)
+        product = dot * (1.0 if is_fp8(FORMAT) else 2.0**53) * scale - offset * total
+    return product
+
+
+@triton.jit
+def add_parts(parts: tl.tensor) -> tl.tensor:
+    """tl.sum over the last axis would give every warp every sum, which takes several times as long."""
+    ROWS: tl.constexpr = parts.shape[0]
+    TOKENS: tl.constexpr = parts.shape[1]
+    if parts.shape[2] == 1:
+        total = tl.reshape(parts, (ROWS, TOKENS))
+    else:
+        even, odd = tl.split(tl.reshape(parts, (ROWS, TOKENS, parts.shape[2] // 2, 2)))
+        total = add_parts(even + odd)
+    return total
+
+
+@triton.jit
 def strip_product(
     matrix: tl.tuple, x: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr, WARPS: tl.constexpr
 ) -> tl.tensor:
-    """out[r] = sum over c of strip[r][c] * x[c], in float32. It is bound by memory.
+    """out[r] = sum over c of strip[r][c] * x[c]. It awaits `x` once its first weights are loading.
 
     A thread takes four rows of one group, so it loads 16 bytes at a time and reuses each input.
     """
     GROUPS: tl.constexpr = COLUMNS // group_columns(FORMAT)
-    WORDS: tl.constexpr = group_columns(FORMAT) // 4
-    rows = 0, tl.arange(0, 16)[None, :]
-    sums = tl.zeros((8 * WARPS, 16), tl.float32)
-    for first in tl.range(0, GROUPS, 8 * WARPS, loop_unroll_factor=4 if WORDS == 0 else 8 // WORDS):
-        wanted = first + tl.arange(0, 8 * WARPS)[:, None]
-        group = tl.minimum(wanted, GROUPS - 1)
-        if is_float(FORMAT):
-            even, odd = unpack_pair(matrix, rows, COLUMNS, group, FORMAT)
-            x0, x1 = _load_pair(x, group)
-            part = even * x0 + odd * x1
-        else:
-            dot = tl.zeros((8 * WARPS, 16), tl.float32)
-            total = tl.zeros((8 * WARPS, 1), tl.float32)
-            for w in tl.static_range(WORDS):
-                codes, scale, offset = unpack(matrix, rows, COLUMNS, group, w, FORMAT)
-                x0, x1 = _load_pair(x, 2 * (group * WORDS + w))
-                x2, x3 = _load_pair(x, 2 * (group * WORDS + w) + 1)
-                if is_fp8(FORMAT):
-                    dot += fp8_value(codes, 0) * x0 + fp8_value(codes, 1) * x1
-                    dot += fp8_value(codes, 2) * x2 + fp8_value(codes, 3) * x3
-                else:
-                    # An integer under 2^24, read as a float, is itself times 2^-149. So codes are
-                    # used where they lie in their word, and the inputs are scaled to make up.
-                    dot += as_float(codes & 0xFF) * (x0 * 2.0**96)
-                    dot += as_float(codes & 0xFF00) * (x1 * 2.0**88)
-                    dot += as_float(codes & 0xFF0000) * (x2 * 2.0**80)
-                    dot += as_float((codes >> 8) & 0xFF0000) * (x3 * 2.0**80)
-                    total += (x0 + x1) + (x2 + x3)
-            part = dot * (1.0 if is_fp8(FORMAT) else 2.0**53) * scale - offset * total
-        sums += tl.where(wanted < GROUPS, part, 0.0)
-    return tl.sum(sums, axis=0)
+    SPAN: tl.constexpr = 8 * WARPS
+    MOST: tl.constexpr = 4 if is_float(FORMAT) else 32 // group_columns(FORMAT)
+    AT_ONCE: tl.constexpr = min(MOST, (GROUPS + SPAN - 1) // SPAN)
+    rows, sums = (0, tl.arange(0, 16)[None, :]), tl.zeros((SPAN, 16), tl.float32)
+    if HOIST == 0 or HOIST == 3:
+        await_inputs()
+    for first in tl.range(0, GROUPS, AT_ONCE * SPAN, num_stages=1):
+        group, words, inputs = first + tl.arange(0, SPAN)[:, None], (), ()
+        for n in tl.static_range(AT_ONCE):
+            words += (load_group(matrix, rows, group + n * SPAN, COLUMNS, FORMAT),)
+        if HOIST == 1 or HOIST == 2:
+            # Without it the assembler saves registers by waiting for each load in turn.
+            tl.debug_barrier()
+            await_inputs()
+        ready = once_awaited(x)
+        for n in tl.static_range(AT_ONCE):
+            inputs += (_load_inputs(ready, group + n * SPAN, COLUMNS, FORMAT),)
+        zero = as_float(zero_after_loads()) if HOIST >= 2 else 0.0
+        for n in tl.static_range(AT_ONCE):
+            product = _group_product(words[n], inputs[n], zero, FORMAT)
+            sums += tl.where(group + n * SPAN < GROUPS, product, 0.0)
+    if TREE:
+        by_warp = tl.sum(tl.reshape(sums, (WARPS, 8, 16, 1)), axis=1)
+        total = tl.reshape(add_parts(tl.permute(by_warp, (1, 2, 0))), (16,))
+    else:
+        total = tl.sum(sums, axis=0)
+    return total
+
+
+@StartsEarly
+@triton.jit
+def _linear_by_strips(
+    matrices: tl.tuple,
+    codebooks: tl.tensor,
+    x: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HEIGHTS: tl.constexpr,
+    KINDS: tl.constexpr,
+    FORMATS: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    token, row = tl.program_id(0), tl.arange(0, 16)
+    address, kind, height, first, column = find_tile(matrices, tl.program_id(1), HEIGHTS, KINDS, 16)
+    for n in tl.static_range(len(FORMATS)):
+        if kind == n:
+            strip = strip_at(address, codebooks, first // 16, COLUMNS, tl.constexpr(FORMATS[n]))
+            prefetch_strip(strip, COLUMNS, tl.constexpr(FORMATS[n]))
+            sums = strip_product(
+                strip, x + token * COLUMNS, COLUMNS, tl.constexpr(FORMATS[n]), WARPS
+            )
+            if bias is not None:
+                sums += tl.load(bias + column + row, first + row < height)
+            tl.store(out + token * OUT_STRIDE + column + row, sums, first + row < height)
+
+
+@StartsEarly
+@triton.jit
+def _heads_by_strips(
+    matrix: tl.tensor,
+    codebooks: tl.tensor,
+    x: tl.tensor,
+    out: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    HEAD_ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    token, strip = tl.program_id(0), tl.program_id(1)
+    x += token * TOKEN_STRIDE + strip * 16 // HEAD_ROWS * HEAD_STRIDE
+    weights = strip_at(matrix, codebooks, strip, COLUMNS, FORMAT)
+    sums = strip_product(weights, x, COLUMNS, FORMAT, WARPS)
+    tl.store(out + (token * tl.num_programs(1) + strip) * 16 + tl.arange(0, 16), sums)
+
+
+def multiply(
+    matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor
+) -> None:
+    """Each token reads the weights for itself, mostly from the L2 cache."""
+    layout, warps = Layout.of(matrices), OPTIONS.get("warps") or strip_warps(matrices[0].shape)
+    _linear_by_strips[len(x), layout.tiles(STRIP_ROWS)](
+        *(tuple(matrix.data for matrix in matrices), codebooks_on(x.device), x, bias, out),
+        *(out.stride(0), x.shape[1], *layout, warps),
+        num_warps=warps,
+    )
+
+
+def multiply_heads(matrix: Matrix, x: torch.Tensor, out: torch.Tensor) -> None:
+    shape, warps = matrix.shape, strip_warps(matrix.shape)
+    _heads_by_strips[len(x), shape.rows // STRIP_ROWS](
+        *(matrix.data, codebooks_on(x.device), x, out, *x.stride()[:2], out.shape[2]),
+        *(shape.columns, shape.format.name, warps),
+        num_warps=warps,
+    )

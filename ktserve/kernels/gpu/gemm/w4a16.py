@@ -5,6 +5,9 @@ to small whole numbers that bfloat16 holds exactly. A block's factor multiplies 
 Columns are split among programs, so that a matrix with few rows still fills the GPU.
 """
 
+import itertools
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -179,8 +182,17 @@ def _add_splits(
     tl.store(out + token * OUT_STRIDE + row, total, row < ROWS)
 
 
-def multiply(matrix: Matrix, bias: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor) -> None:
-    """`out` may be some columns of a wider tensor."""
+def multiply(
+    matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor
+) -> None:
+    firsts = itertools.accumulate((matrix.shape.rows for matrix in matrices), initial=0)
+    for matrix, first in zip(matrices, firsts, strict=False):
+        _multiply(matrix, None if bias is None else bias[first:], x, out[:, first:])
+
+
+def _multiply(
+    matrix: Matrix, bias: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor
+) -> None:
     (tokens, columns), rows, block = x.shape, matrix.shape.rows, matrix.shape.format
     tile_rows, programs = _TILINGS.get(block.name, _OTHER_TILING)
     tiles, step = triton.cdiv(rows, tile_rows), max(_STEP_COLUMNS, block.columns)

@@ -8,6 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
+
 # An eviction looks at this many slots, a different run of them each time.
 EVICTION_WINDOW = 1024
 _FETCH_PROGRAMS = 64
@@ -22,10 +24,12 @@ def fetch(fetches: torch.Tensor, size: int, may_trade: bool) -> None:
     _fetch[(_FETCH_PROGRAMS,)](fetches, WORDS=size // 4, TRADES=may_trade, BLOCK=4096, num_warps=8)
 
 
+@StartsEarly
 @triton.jit
 def _fetch(
     fetches: tl.tensor, WORDS: tl.constexpr, TRADES: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    await_inputs()
     PIECES: tl.constexpr = (WORDS + BLOCK - 1) // BLOCK
     for piece in range(
         tl.program_id(0), tl.load(fetches).to(tl.int32) * PIECES, tl.num_programs(0)
@@ -119,5 +123,4 @@ def place_fetches(
             tl.store(entry + 3, entering)
             tl.store(entry + 4, tl.sum(tl.where(chosen, ram_slots, 0)))
         addresses = tl.where(chosen, target, addresses)
-    tl.store(fetches, count)
     return addresses

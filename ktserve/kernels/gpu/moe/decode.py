@@ -12,9 +12,11 @@ import triton
 import triton.language as tl
 
 from ktserve.kernels.gpu.activation import gated
-from ktserve.kernels.gpu.gemm.strips import strip_product, strip_warps
+from ktserve.kernels.gpu.gemm.strips import prefetch_strip, strip_product, strip_warps
+from ktserve.kernels.gpu.launch import StartsEarly, await_briefly, await_inputs
 from ktserve.kernels.gpu.quant.codebooks import codebooks_on
 from ktserve.kernels.gpu.quant.formats import strip_at
+from ktserve.kernels.gpu.rowwise import sigmoid
 from ktserve.kernels.matrices import STRIP_ROWS, ExpertShape
 
 
@@ -49,10 +51,14 @@ def activate(
     return gated(gate, up, ACTIVATION)
 
 
+OPTIONS = {}
+
+
 def bias_offset(shape: ExpertShape) -> int:
     return shape.bias_offset if shape.has_biases else 0
 
 
+@StartsEarly
 @triton.jit
 def _activate_assignments(
     codebooks: tl.tensor,
@@ -70,12 +76,14 @@ def _activate_assignments(
     UP_FORMAT: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
+    await_inputs()
     strip, assignment = tl.program_id(0), tl.program_id(1)
     address = _address_of_assignment(ids, addresses, assignment)
     if address != 0:
         x += assignment // TOP_K * HIDDEN
         gate_strips = strip_at(address, codebooks, strip, HIDDEN, GATE_FORMAT)
         up_strips = strip_at(address + UP_OFFSET, codebooks, strip, HIDDEN, UP_FORMAT)
+        prefetch_strip(up_strips, HIDDEN, UP_FORMAT)
         gate = strip_product(gate_strips, x, HIDDEN, GATE_FORMAT, WARPS)
         up = strip_product(up_strips, x, HIDDEN, UP_FORMAT, WARPS)
         rows = strip * 16 + tl.arange(0, 16)
@@ -83,6 +91,7 @@ def _activate_assignments(
         tl.store(inner + assignment * INNER + rows, activations, rows < INNER)
 
 
+@StartsEarly
 @triton.jit
 def _project_assignments(
     codebooks: tl.tensor,
@@ -98,6 +107,7 @@ def _project_assignments(
     FORMAT: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
+    await_inputs()
     strip, assignment = tl.program_id(0), tl.program_id(1)
     address = _address_of_assignment(ids, addresses, assignment)
     sums, rows = tl.zeros((16,), tl.float32), strip * 16 + tl.arange(0, 16)
@@ -110,15 +120,19 @@ def _project_assignments(
     tl.store(out + assignment * HIDDEN + rows, sums, rows < HIDDEN)
 
 
+@StartsEarly
 @triton.jit
 def _add_up(
     parts: tl.tensor,
     from_cpu: tl.tensor,
+    shared: tl.tensor,
+    gates: tl.tensor,
     out: tl.tensor,
     HIDDEN: tl.constexpr,
     PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_briefly()
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
@@ -126,14 +140,25 @@ def _add_up(
         total = tl.load(from_cpu + token * HIDDEN + column, column < HIDDEN, volatile=True)
     for part in tl.static_range(PARTS):
         total += tl.load(parts + (token * PARTS + part) * HIDDEN + column, column < HIDDEN)
+    if shared is not None:
+        row = tl.load(shared + token * HIDDEN + column, column < HIDDEN)
+        total += row if gates is None else row * sigmoid(tl.load(gates + token))
     tl.store(out + token * HIDDEN + column, total, column < HIDDEN)
 
 
-def add_up(parts: torch.Tensor, from_cpu: torch.Tensor | None = None) -> torch.Tensor:
-    """Sums [tokens, parts, hidden] over its parts, and adds rows that lie in pinned RAM."""
+def add_up(
+    parts: torch.Tensor,
+    from_cpu: torch.Tensor | None = None,
+    shared: torch.Tensor | None = None,
+    gates: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Sums [tokens, parts, hidden] over its parts, and adds rows that lie in pinned RAM.
+
+    The last two are added as by rowwise.add_gated.
+    """
     tokens, count, hidden = parts.shape
     out = parts.new_empty(tokens, hidden)
-    _add_up[tokens, triton.cdiv(hidden, 512)](parts, from_cpu, out, hidden, count, 512)
+    _add_up[tokens, -(-hidden // 512)](parts, from_cpu, shared, gates, out, hidden, count, 512)
     return out
 
 
@@ -147,14 +172,14 @@ def run_assignments(
     """The terms, [tokens, top_k, hidden]; zero where the id is negative or the address 0."""
     (tokens, top_k), hidden, width = ids.shape, shape.down.rows, shape.gate.rows
     inner, out = x.new_empty(tokens * top_k, width), x.new_empty(tokens, top_k, hidden)
-    warps = strip_warps(shape.gate)
+    warps = OPTIONS.get("up") or strip_warps(shape.gate)
     _activate_assignments[triton.cdiv(width, STRIP_ROWS), tokens * top_k](
         codebooks_on(x.device),
         *(ids, addresses, x, inner, hidden, width, top_k, shape.offsets[1], bias_offset(shape)),
         *(tuple(shape.activation), shape.gate.format.name, shape.up.format.name, warps),
         num_warps=warps,
     )
-    warps = strip_warps(shape.down)
+    warps = OPTIONS.get("down") or strip_warps(shape.down)
     _project_assignments[triton.cdiv(hidden, STRIP_ROWS), tokens * top_k](
         codebooks_on(x.device),
         *(ids, addresses, inner, weights, out, hidden, width, shape.offsets[2]),

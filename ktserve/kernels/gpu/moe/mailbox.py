@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ktserve.kernels.cpu.extension import native
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 from ktserve.kernels.gpu.moe.admission import choose_fetches, place_fetches, record_trades
 from ktserve.kernels.gpu.quant.fields import INTERPRETED
 
@@ -46,6 +47,7 @@ def _find_in_ram(entries: tl.tensor, ram_addresses: tl.tensor, wanted: tl.tensor
     return slot, tl.load(ram_addresses + slot, slot >= 0, other=0)
 
 
+@StartsEarly
 @triton.jit(do_not_specialize=["layer", "staging", "slots", "copies"])
 def submit(
     x: tl.tensor,
@@ -83,6 +85,7 @@ def submit(
     WINDOW: tl.constexpr,
 ) -> None:
     """Each program posts a token. The first also divides the experts between the CPU and GPU."""
+    await_inputs()
     token, column = tl.program_id(0), tl.arange(0, HIDDEN_BLOCK)
     request = tl.load(state) + 1 if POLLED else None
     at = token * HIDDEN + column
@@ -121,23 +124,26 @@ def submit(
             ram_slot, sources = _find_in_ram(ram_slots + first + expert, ram_addresses, rank >= 0)
         tl.store(all_scores + first + expert, scores, expert < EXPERTS)
         tl.store(state + 2, (turn + 1) & 0x3FFFFFFF)
-        addresses = place_fetches(
-            (table, all_scores, fetches, staging.to(tl.int64)),
-            (slot_addresses, owners, slots, copies),
-            (first, ram_slot, sources, addresses, scores, uses > 0),
-            rank,
-            count,
-            turn,
-            BYTES,
-            WINDOW,
-            HOME_MARGIN,
-        )
+        tl.store(fetches, count)
+        if count > 0:
+            addresses = place_fetches(
+                (table, all_scores, fetches, staging.to(tl.int64)),
+                (slot_addresses, owners, slots, copies),
+                (first, ram_slot, sources, addresses, scores, uses > 0),
+                rank,
+                count,
+                turn,
+                BYTES,
+                WINDOW,
+                HOME_MARGIN,
+            )
         tl.store(step_addresses + expert, addresses, expert < EXPERTS)
         kind, hits = tl.arange(0, 4), tl.sum((uses > 0).to(tl.int32)) - misses
         counts = tl.where(kind == 0, hits, tl.where(kind == 1, count, misses - count))
         tl.atomic_add(tally + kind, counts.to(tl.int64), kind < 3, sem="relaxed")
 
 
+@StartsEarly
 @triton.jit(do_not_specialize=["patience"])
 def finish(
     control: tl.tensor,
@@ -150,6 +156,7 @@ def finish(
     TRADES: tl.constexpr,
     FETCH_BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     if POLLED:
         _wait(control, state, patience)
     if TRADES:

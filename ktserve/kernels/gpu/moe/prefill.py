@@ -24,8 +24,8 @@ from ktserve.kernels.gpu.moe.decode import (
     add_up,
     bias_offset,
     load_biases,
-    run_assignments,
 )
+from ktserve.kernels.gpu.moe.grouped import decode_terms
 from ktserve.kernels.gpu.quant.codebooks import codebooks_on
 from ktserve.kernels.gpu.quant.formats import strip_at
 from ktserve.kernels.matrices import ExpertShape
@@ -247,7 +247,7 @@ def run_resident(
 ) -> torch.Tensor:
     """For a layer whose experts are all in VRAM."""
     if len(x) <= most_decode_tokens:
-        return add_up(run_assignments(shape, addresses, x, ids, weights))
+        return add_up(decode_terms(shape, addresses, x, ids, weights))
     assignments = SortedAssignments(shape, len(addresses), x, ids, weights)
     assignments.run_all(addresses, len(addresses))
     return assignments.out

@@ -1,0 +1,85 @@
+"""Linears of a few tokens, on fragments.py's product."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from ktserve.kernels.gpu.gemm.fragments import (
+    CHUNK,
+    fragment_product,
+    new_shuffled,
+    padded,
+    prefetch_rows,
+    shuffle_row,
+    token_of_thread,
+)
+from ktserve.kernels.gpu.gemm.side_by_side import Layout, find_tile
+from ktserve.kernels.gpu.launch import StartsEarly, await_briefly, await_inputs
+from ktserve.kernels.gpu.quant.codebooks import codebooks_on
+from ktserve.kernels.gpu.quant.formats import strip_at
+from ktserve.kernels.matrices import Matrix
+
+OPTIONS = {}
+
+
+@StartsEarly
+@triton.jit
+def _shuffle(x: tl.tensor, out: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    await_briefly()
+    token, first = tl.program_id(0), tl.program_id(1) * BLOCK
+    shuffle_row(x + token * COLUMNS, out + token * padded(COLUMNS), first, COLUMNS, BLOCK)
+
+
+@StartsEarly
+@triton.jit(do_not_specialize=["tokens"])
+def _linear_by_fragments(
+    matrices: tl.tuple,
+    codebooks: tl.tensor,
+    x: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HEIGHTS: tl.constexpr,
+    KINDS: tl.constexpr,
+    FORMATS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    first_token, inputs = tl.program_id(0) * TOKENS, ()
+    for eight in tl.static_range(0, TOKENS, 8):
+        loaded = tl.minimum(first_token + eight + token_of_thread(WARPS), tokens - 1)
+        inputs += (x + loaded * padded(COLUMNS),)
+    token, row = first_token + tl.arange(0, TOKENS)[None, :], tl.arange(0, 32)[:, None]
+    address, kind, height, first, column = find_tile(matrices, tl.program_id(1), HEIGHTS, KINDS, 32)
+    for n in tl.static_range(len(FORMATS)):
+        if kind == n:
+            prefetch_rows(address, first, height, COLUMNS, tl.constexpr(FORMATS[n]), 32)
+            await_inputs()
+            strips = strip_at(address, codebooks, first // 16, COLUMNS, tl.constexpr(FORMATS[n]))
+            sums = fragment_product(
+                strips, height - first, inputs, COLUMNS, tl.constexpr(FORMATS[n]), WARPS
+            )
+            if bias is not None:
+                sums += tl.load(bias + column + row, first + row < height)
+            targets = out + token * OUT_STRIDE + column + row
+            tl.store(targets, sums, (first + row < height) & (token < tokens))
+
+
+def multiply(
+    matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor
+) -> None:
+    (tokens, columns), layout = x.shape, Layout.of(matrices)
+    inputs, tiles = new_shuffled(x, tokens, columns), layout.tiles(32)
+    _shuffle[tokens, -(-columns // 1024)](x, inputs, columns, 1024)
+    width = 8 if tokens <= 8 else 16 if tokens <= 16 else 32
+    warps = 4 if tiles > 256 or columns < 8 * CHUNK else 8
+    width, warps = OPTIONS.get("linear", (width, warps))
+    _linear_by_fragments[-(-tokens // width), tiles](
+        *(tuple(matrix.data for matrix in matrices), codebooks_on(x.device), inputs, bias, out),
+        *(tokens, out.stride(0), columns, *layout, width, warps),
+        num_warps=warps,
+    )
