@@ -1,6 +1,7 @@
 """Linear attention by the gated delta rule. Its cache is a fixed state for each sequence."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -76,6 +77,7 @@ class GatedDeltaNet(DeltaRule):
             return MergedLinear(self, [module for module in found if module])
 
         self._qkvz, self._ba = projections("qkvz", "qkv", "z"), projections("ba", "b", "a")
+        self._all = projections("qkvz", "qkv", "z", "ba", "b", "a")
         histories, states = self.new_states(runtime)
         self.layer = DeltaLayer(
             self.num_k_heads,
@@ -90,8 +92,13 @@ class GatedDeltaNet(DeltaRule):
         )
 
     def _mix(self, x: torch.Tensor, batch: Batch) -> torch.Tensor:
-        mixed = self.kernels.delta_net(self.layer, batch, self._qkvz(x), self._ba(x))
-        return self.out_proj(mixed)
+        return self.out_proj(self.kernels.delta_net(self.layer, batch, *self._project(x)))
+
+    def _project(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
+        """A GPU's kernels take columns of a wider tensor, which saves a launch."""
+        if self.generate_device == "cpu":
+            return self._qkvz(x), self._ba(x)
+        return self._all(x).tensor_split([-2 * self.num_v_heads], dim=1)
 
 
 class ChannelDeltaNet(DeltaRule):

@@ -99,10 +99,6 @@ def _why_not(kind: str, placements: list[Placement]) -> str | None:
     for each in placements:
         if isinstance(each.module, Mixer) and not each.module.verifies_drafts:
             return f"{each.path} ({type(each.module).__name__}) cannot take back a wrong draft"
-    if kind != "auto":
-        return None
-    if any(each.step_device != "cpu" for each in placements if each.is_called):
-        return "with a GPU it needs --speculation mtp or ngram"
-    if not is_replayable(placements):
+    if kind == "auto" and not is_replayable(placements):
         return "torch's modules round by the batch's size; --speculation mtp or ngram turns it on"
     return None
