@@ -6,6 +6,8 @@ kernels are specialised by their real launch code.
 
 import argparse
 import dataclasses
+import json
+import re
 from functools import partial
 from itertools import chain
 from unittest import mock
@@ -33,7 +35,7 @@ from ktserve.kernels.gpu.attention import (
     selected_gqa,
     selection,
 )
-from ktserve.kernels.gpu.gemm import linear, tiles, tilings
+from ktserve.kernels.gpu.gemm import fragment_linear, fragments, linear, tiles, tilings, w4a16
 from ktserve.kernels.gpu.moe.flags import await_flag
 from ktserve.kernels.gpu.moe.prefill import run_resident
 from ktserve.kernels.image_rows import ImageRows
@@ -67,8 +69,13 @@ def launch_format_kernels(format_name):
     shape = MatrixShape(FORMATS[format_name], 256, 2048)
     matrix = Matrix(shape, torch.empty(shape.bytes, dtype=torch.uint8))
     linear.embed(matrix, torch.zeros(1, dtype=torch.int32), 1.0)
-    for tokens in (1, 512, *[16] * ("INT4" in format_name)):
+    for tokens in (1, 512):
         linear.linear([matrix], None, torch.empty(tokens, 2048))
+    x, out = torch.empty(8, 2048), torch.empty(8, 256)
+    if w4a16.covers(shape):
+        w4a16.multiply([matrix], None, x, out)
+    elif fragments.covers(shape):
+        fragment_linear.multiply([matrix], None, x, out)
 
 
 def launch_int8_tiles():
@@ -88,7 +95,7 @@ def launch_expansion():
 def launch_experts():
     cpu, hidden = cpu_kernels(), 2048
     layer = cpu.load_experts(random_experts(0, ["Q4_K", "Q4_K", "Q6_K"], 2, hidden, 768)[0])
-    for tokens in (1, 17, 512):
+    for tokens in (1, 8, 17, 512):
         x, ids = torch.empty(tokens, hidden), torch.zeros(tokens, 2, dtype=torch.int64)
         addresses = torch.from_numpy(np.ones(2, dtype=np.int64))
         run_resident(layer.shape, addresses, x, ids, ids.float(), 16)
@@ -245,6 +252,24 @@ def compile_for(capability, launches):
     return compiled
 
 
+def sums_over_scattered_threads(ttgir):
+    """Triton 3.6 takes the lanes along a reduced axis to be neighbouring bits of their numbers.
+
+    So too the warps. A reshape can break that, and the interpreter cannot show the wrong sum.
+    """
+    table = r"(\[(?:\[[\d, ]*\](?:, )?)*\])"
+    found = re.findall(rf"(#linear\d*) = .*lane = {table}, warp = {table}", ttgir)
+    layouts = {name: list(map(json.loads, tables)) for name, *tables in found}
+    reduction = r'"tt.reduce".*?axis = (\d).*?\}\) : \(tensor<([\dx]+)x\w+, (#\w+)'
+    for axis, shape, layout in re.findall(reduction, ttgir, re.DOTALL):
+        size = int(shape.split("x")[int(axis)])
+        for steps in layouts.get(layout, []):
+            bits = "".join("+" if 0 < step[int(axis)] < size else "-" for step in steps)
+            if "-" in bits.strip("-"):
+                return True
+    return False
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capabilities", nargs="+", type=int, choices=SHARES)
@@ -254,4 +279,5 @@ if __name__ == "__main__":
         launches = SHARES[capability] if arguments.share else chain(*SHARES.values())
         for kernel in compile_for(capability, launches):
             assert kernel.metadata.shared <= (227 if capability == 90 else 99) << 10, kernel.name
+            assert not sums_over_scattered_threads(kernel.asm["ttgir"]), kernel.name
             print(capability, kernel.name, kernel.metadata.shared)

@@ -37,7 +37,7 @@ def test_a_short_prompt_takes_less_from_the_cache(monkeypatch, without_tiles):
     rig = Rig(monkeypatch, 3, SLOW_CPU)
     run_layer(rig, 0, [2])
     kept = int(rig.hybrid.cache.table.count_nonzero())
-    monkeypatch.setattr(streaming, "_MOST_SHORT_TOKENS", 16)
+    monkeypatch.setattr(streaming, "MOST_SHORT_TOKENS", 16)
     rig.hybrid.begin_step(False)
     run_layer(rig, 0, [2])
     assert kept == 9 > int(rig.hybrid.cache.table.count_nonzero())

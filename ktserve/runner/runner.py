@@ -32,7 +32,7 @@ from ktserve.scheduler.short_steps import ShortSteps
 # A step captured on the CPU keeps all its activations, and larger batches hide Python's cost.
 MOST_CAPTURED_ON_CPU = 8
 # Between them these reach every tile size.
-_WARM_UP_LENGTHS = (12, 24, 100, 600)
+_WARM_UP_LENGTHS = (8, 12, 24, 100, 600)
 
 
 class Runner:

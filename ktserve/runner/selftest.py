@@ -31,6 +31,7 @@ from ktserve.operators import (
     RMSNorm,
     Router,
 )
+from ktserve.operators.delta import DeltaRule
 from ktserve.operators.indexers import Indexer
 from ktserve.runner.selftests import matrices, mixers, streams
 from ktserve.runner.selftests.inputs import Comparisons
@@ -38,6 +39,8 @@ from ktserve.runner.selftests.inputs import Comparisons
 _BOUND = 0.1
 # For weights that were quantised while loading, and for a cache of 4 bits.
 _LOSSY_BOUND = 0.5
+# Delta nets multiply no quantised weights, and round only to halves.
+_DELTA_BOUND = 0.03
 
 
 @torch.inference_mode()
@@ -51,13 +54,14 @@ def check_kernels(model: LoadedModel, progress: Progress) -> None:
         is_lossy = any(tensor.original for tensor in module.matrices()) or (
             model.runtime.kv_bits < 16 and getattr(module, "cached_widths", None)
         )
+        bound = _DELTA_BOUND if isinstance(module, DeltaRule) else _BOUND
         for got, expected in check(module):
             error = references.relative_error(got, expected)
             if not expected.isfinite().all():
                 raise StartupError(
                     f"{module.key} has weights that are not finite; download it again"
                 )
-            if not error < (_LOSSY_BOUND if is_lossy else _BOUND):
+            if not error < (_LOSSY_BOUND if is_lossy else bound):
                 raise StartupError(
                     f"the kernels for {module.key} on {module.step_device} are {error:.0%} off "
                     "their reference; run `ktserve doctor`, and report this with its --json"

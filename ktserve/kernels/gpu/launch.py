@@ -22,9 +22,9 @@ def _has_dependent_launch(device: int) -> bool:
 
 
 class StartsEarly:
-    """Decorates a kernel that touches nothing but weights until it has called `await_inputs`.
+    """Decorates a kernel that touches nothing but weights until it has awaited its inputs.
 
-    Every one of its programs must make that call, or later kernels could overtake earlier ones.
+    Every one of its programs must do so, or later kernels could overtake earlier ones.
     """
 
     def __init__(self, kernel: Any) -> None:
@@ -41,45 +41,17 @@ def await_inputs() -> None:
     """Waits until every earlier kernel is done, and then lets the next one start."""
     if not INTERPRETED:  # noqa: SIM102 (the interpreter has no target to ask about)
         if cuda_capability_geq(9):
-            if PDL == 3:
-                gdc_launch_dependents()
             gdc_wait()
-            if PDL != 3:
-                gdc_launch_dependents()
-
-
-import os
-
-PDL = tl.constexpr(int(os.environ.get("PDL", 2)))
-HOIST = tl.constexpr(int(os.environ.get("HOIST", 1)))
-FH = tl.constexpr(int(os.environ.get("FH", 1)))
-TREE = tl.constexpr(int(os.environ.get("TREE", 1)))
-PF = tl.constexpr(int(os.environ.get("PF", 1)))
-HALVES = tl.constexpr(not INTERPRETED.value and int(os.environ.get("HALVES", 0)))
+            gdc_launch_dependents()
 
 
 @triton.jit
 def await_briefly() -> None:
-    if not INTERPRETED:
+    """For a kernel too short to hide the next one's start, which so begins before the wait."""
+    if not INTERPRETED:  # noqa: SIM102
         if cuda_capability_geq(9):
             gdc_launch_dependents()
             gdc_wait()
-
-
-@triton.jit
-def prefetch(start: tl.tensor, BYTES: tl.constexpr) -> None:
-    """Starts to bring memory into the L2 cache. Both are multiples of 16."""
-    if not INTERPRETED:
-        if cuda_capability_geq(9) and PF:
-            tl.inline_asm_elementwise(
-                "{.reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
-                " @first cp.async.bulk.prefetch.L2.global [$1], $2;}",
-                "=&r,l,r",
-                [start.to(tl.int64), tl.full((), BYTES, tl.int32)],
-                tl.int32,
-                is_pure=False,
-                pack=1,
-            )
 
 
 @triton.jit

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from ktserve.kernels.batch import Batch
+from ktserve.kernels.sizes import MOST_CAPTURED_TOKENS
 from ktserve.kvcache.sizes import pages_for
 from ktserve.weights.tensors import StoredTensor
 
 # One token takes the kernels for decode, these take those for small batches and for prompts.
-FEW_TOKENS, PROMPT_TOKENS = 12, 24
+FEW_TOKENS, PROMPT_TOKENS = 12, MOST_CAPTURED_TOKENS + 1
 
 Comparisons = Iterator[tuple[torch.Tensor, torch.Tensor]]
 

@@ -39,7 +39,7 @@ def check_experts(module: Experts) -> Comparisons:
     device = module.kernels.device
     used = [len(stored) - 1, 0][:top_k]
     matrices = {expert: list(map(floats_of, stored[expert])) for expert in used}
-    for tokens in (1, PROMPT_TOKENS):
+    for tokens in (1, FEW_TOKENS, PROMPT_TOKENS):
         x, on_device = random_pair(module, tokens, stored[0].gate.columns)
         ids = torch.tensor(used + [-1] * (top_k - len(used))).repeat(tokens, 1)
         weights = torch.full(ids.shape, 0.5)

@@ -28,7 +28,6 @@ from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
 from ktserve.kernels.gpu.rowwise import sigmoid
 from ktserve.kernels.layers import DeltaLayer
 
-_TUNE = {"num_warps": 8, "maxnreg": 128}
 # For each row and key head, how many value heads have read its history. Zero between launches.
 _readers: WeakKeyDictionary[DeltaLayer, torch.Tensor] = WeakKeyDictionary()
 
@@ -46,23 +45,24 @@ def _is_last_reader(count: tl.tensor, READERS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _state_offsets(KEY_DIM: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
-    """A head's matrix as [rows / 16, columns / 8, 16, 8].
+    """A head's matrix as [8, columns / 16, rows / 8, 16].
 
-    Loaded in this shape, each warp gets whole columns, from whichever end Triton deals out the
-    first three axes. Sums over rows then need no shared memory, which would take most of the time.
+    Loaded in this shape, each warp gets 16 whole columns, so sums over rows need no shared memory,
+    which would take most of the time. The outer two axes must fill a warp, and the second must
+    count the warps: Triton 3.6 sums wrongly along an axis whose threads alternate with another's.
     """
-    row = 16 * tl.arange(0, KEY_DIM // 16)[:, None, None, None] + tl.arange(0, 16)[:, None]
-    return row * DIM + 8 * tl.arange(0, DIM // 8)[:, None, None] + tl.arange(0, 8)
+    row = KEY_DIM // 8 * tl.arange(0, 8)[:, None, None, None] + tl.arange(0, KEY_DIM // 8)[:, None]
+    return row * DIM + 16 * tl.arange(0, DIM // 16)[:, None, None] + tl.arange(0, 16)
 
 
 @triton.jit
 def _as_matrix(x: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.permute(x, 0, 2, 1, 3), (16 * x.shape[0], 8 * x.shape[1]))
+    return tl.reshape(tl.permute(x, 0, 2, 1, 3), (8 * x.shape[2], 16 * x.shape[1]))
 
 
 @triton.jit
 def _as_stored(x: tl.tensor) -> tl.tensor:
-    return tl.permute(tl.reshape(x, (x.shape[0] // 16, 16, x.shape[1] // 8, 8)), 0, 2, 1, 3)
+    return tl.permute(tl.reshape(x, (8, x.shape[0] // 8, x.shape[1] // 16, 16)), 0, 2, 1, 3)
 
 
 @triton.jit
@@ -185,7 +185,8 @@ def _decode(
         **head_sizes(layer),
         TAPS=len(layer.filter),
         SIGMOID=layer.sigmoid_gate,
-        **_TUNE,
+        num_warps=layer.states.shape[3] // 16,
+        maxnreg=128,
     )
 
 

@@ -93,7 +93,7 @@ def _scan_chunks(
             values = tl.trans(tl.load(rows + v_at, i < length, other=0.0))
             rounded = state.to(OPERAND)
             recalled = tl.dot(rounded, tl.trans(keys)) * from_start
-            # Through a product with I, as Triton loads only those operands ahead into shared memory.
+            # Times I, as Triton loads only the operands of products ahead into shared memory.
             unexplained = tl.dot(values, (i == j).to(OPERAND), -recalled)
             result = tl.dot(rounded, tl.trans(queries)) * from_start
             updates = tl.dot(unexplained.to(OPERAND), tl.trans(inverse))

@@ -11,7 +11,6 @@ from ktserve.kernels.gpu.gemm.fragments import (
     fragment_product,
     new_shuffled,
     padded,
-    prefetch_rows,
     shuffle_row,
     token_of_thread,
 )
@@ -20,8 +19,6 @@ from ktserve.kernels.gpu.launch import StartsEarly, await_briefly, await_inputs
 from ktserve.kernels.gpu.quant.codebooks import codebooks_on
 from ktserve.kernels.gpu.quant.formats import strip_at
 from ktserve.kernels.matrices import Matrix
-
-OPTIONS = {}
 
 
 @StartsEarly
@@ -55,13 +52,12 @@ def _linear_by_fragments(
         inputs += (x + loaded * padded(COLUMNS),)
     token, row = first_token + tl.arange(0, TOKENS)[None, :], tl.arange(0, 32)[:, None]
     address, kind, height, first, column = find_tile(matrices, tl.program_id(1), HEIGHTS, KINDS, 32)
+    await_inputs()
     for n in tl.static_range(len(FORMATS)):
         if kind == n:
-            prefetch_rows(address, first, height, COLUMNS, tl.constexpr(FORMATS[n]), 32)
-            await_inputs()
             strips = strip_at(address, codebooks, first // 16, COLUMNS, tl.constexpr(FORMATS[n]))
             sums = fragment_product(
-                strips, height - first, inputs, COLUMNS, tl.constexpr(FORMATS[n]), WARPS
+                strips, height - first, inputs, COLUMNS, tl.constexpr(FORMATS[n])
             )
             if bias is not None:
                 sums += tl.load(bias + column + row, first + row < height)
@@ -76,8 +72,7 @@ def multiply(
     inputs, tiles = new_shuffled(x, tokens, columns), layout.tiles(32)
     _shuffle[tokens, -(-columns // 1024)](x, inputs, columns, 1024)
     width = 8 if tokens <= 8 else 16 if tokens <= 16 else 32
-    warps = 4 if tiles > 256 or columns < 8 * CHUNK else 8
-    width, warps = OPTIONS.get("linear", (width, warps))
+    warps = 4 if tiles > (256 if width == 32 else 512) or columns < 8 * CHUNK else 8
     _linear_by_fragments[-(-tokens // width), tiles](
         *(tuple(matrix.data for matrix in matrices), codebooks_on(x.device), inputs, bias, out),
         *(tokens, out.stride(0), columns, *layout, width, warps),

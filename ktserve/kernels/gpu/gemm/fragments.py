@@ -2,7 +2,7 @@
 
 A thread unpacks 32 columns of four rows, as in strips.py. Its values are then named as the rows and
 columns that it holds in an mma fragment, so none has to change threads. A warp covers two strips
-and a *chunk* of 128 columns at a time, and PARTS warps share the chunks of those strips.
+and a *chunk* of 128 columns at a time, and a program's warps share the chunks of those strips.
 
 Inputs are *shuffled* to match: bfloat16, padded with zeros to whole chunks, and with the runs of
 eight columns in each chunk transposed as a 4 x 4 table.
@@ -12,15 +12,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ktserve.kernels.gpu.gemm.strips import add_parts, load_group, prefetch_strip
-from ktserve.kernels.gpu.launch import FH, HALVES, TREE, zero_after_loads
+from ktserve.kernels.gpu.gemm.strips import add_parts, load_group
+from ktserve.kernels.gpu.launch import zero_after_loads
 from ktserve.kernels.gpu.quant.fields import INTERPRETED, as_float, pick_bytes
 from ktserve.kernels.gpu.quant.formats import (
     fp8_value,
     group_columns,
     is_float,
     is_fp8,
-    strip_at,
 )
 from ktserve.kernels.matrices import MatrixShape, round_up
 
@@ -44,7 +43,7 @@ def padded(columns: int) -> int:
 
 @triton.constexpr_function
 def _gain(name: str) -> float:
-    return 1.0 if is_float(name) or is_fp8(name) else 2.0**13 if HALVES.value else 2.0**30
+    return 1.0 if is_float(name) or is_fp8(name) else 2.0**30
 
 
 @triton.jit
@@ -66,22 +65,6 @@ def shuffle_row(
 
 
 @triton.jit
-def _halves(codes: tl.tensor, times: tl.tensor, plus: tl.tensor) -> tl.tensor:
-    both = tl.inline_asm_elementwise(
-        "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [codes, times, plus], tl.int32, True, 1
-    )
-    low, high = both.to(tl.int16), (both >> 16).to(tl.int16)
-    return tl.join(low.to(tl.bfloat16, bitcast=True), high.to(tl.bfloat16, bitcast=True))
-
-
-@triton.jit
-def _twice(value: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise(
-        "cvt.rn.bf16x2.f32 $0, $1, $1;", "=r,r", [value], tl.int32, True, 1
-    )
-
-
-@triton.jit
 def _word(
     groups: tl.tuple, zero: tl.tensor, W: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
@@ -96,14 +79,6 @@ def _word(
             scale += as_float(zeros)
             a, b = fp8_value(codes, 0) * scale, fp8_value(codes, 1) * scale
             c, d = fp8_value(codes, 2) * scale, fp8_value(codes, 3) * scale
-        elif HALVES:
-            times, plus = _twice(scale * 2.0**120), _twice(offset * -(2.0**-13))
-            a, b = tl.split(
-                _halves(pick_bytes(codes, zeros, tl.zeros_like(codes) + 0x4140), times, plus)
-            )
-            c, d = tl.split(
-                _halves(pick_bytes(codes, zeros, tl.zeros_like(codes) + 0x4342), times, plus)
-            )
         else:
             # As in strips.py, codes are read as tiny floats. _gain makes up for it.
             scale, offset = scale * 2.0**119, offset * 2.0**-30
@@ -149,44 +124,29 @@ def token_of_thread(WARPS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def prefetch_rows(
-    address: tl.tensor,
-    first: tl.tensor,
-    rows: tl.tensor,
-    COLUMNS: tl.constexpr,
-    FORMAT: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    for strip in tl.static_range(ROWS // 16):
-        own = tl.minimum(first // 16 + strip, (rows - 1) // 16)
-        prefetch_strip(strip_at(address, address, own, COLUMNS, FORMAT), COLUMNS, FORMAT)
-
-
-@triton.jit
 def fragment_product(
     matrix: tl.tuple,
     rows_left: tl.tensor,
     x: tl.tuple,
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
-    PARTS: tl.constexpr,
 ) -> tl.tensor:
-    """out[r][t] = matrix[r] . x[t], for 32 * warps / PARTS rows. Spare strips repeat the last.
+    """out[r][t] = matrix[r] . x[t], for 32 rows. A spare strip repeats the last.
 
     For each eight tokens, `x` has the shuffled input of each thread's token_of_thread.
     """
     WARPS: tl.constexpr = x[0].shape[0] // 32
     TOKENS: tl.constexpr = 8 * len(x)
-    CHUNKS: tl.constexpr = padded(COLUMNS) // 128
+    CHUNKS: tl.constexpr = tl.constexpr(padded(COLUMNS) // 128)
     GROUPS: tl.constexpr = 32 // group_columns(FORMAT)
     DTYPE: tl.constexpr = x[0].dtype.element_ty
     thread = tl.arange(0, 32 * WARPS)[:, None]
-    strips = tl.minimum(thread // (32 * PARTS) * 2 + thread // 16 % 2, (rows_left - 1) // 16)
+    strips = tl.minimum(thread // 16 % 2, (rows_left - 1) // 16)
     rows = strips, thread // 4 % 4 * 4 + tl.arange(0, 4)[None, :]
     sums = tl.zeros((WARPS, 32, TOKENS), tl.float32)
-    for first in tl.range(0, CHUNKS, PARTS, num_stages=1):
-        wanted = first + thread // 32 % PARTS
-        chunk = wanted if CHUNKS % PARTS == 0 else tl.minimum(wanted, CHUNKS - 1)
+    for first in tl.range(0, CHUNKS, WARPS, num_stages=1):
+        wanted = first + thread // 32
+        chunk = wanted if CHUNKS % WARPS == 0 else tl.minimum(wanted, CHUNKS - 1)
         groups, inputs, more = (), (), sums
         for n in tl.static_range(GROUPS):
             groups += (
@@ -195,12 +155,12 @@ def fragment_product(
         for run in tl.static_range(4):
             at = 128 * chunk + 32 * run + thread % 4 * 8 + tl.arange(0, 8)[None, :]
             inputs += (_inputs(x, at),)
-        zero = zero_after_loads() if FH == 1 else 0
+        zero = zero_after_loads()
         for run in tl.static_range(4):
             more = tl.dot(_weights(groups, zero, run, FORMAT, DTYPE), inputs[run], more)
-        if CHUNKS % PARTS != 0:
-            more = tl.where(first + tl.arange(0, WARPS)[:, None, None] % PARTS < CHUNKS, more, sums)
+        if CHUNKS % WARPS != 0:
+            more = tl.where(first + tl.arange(0, WARPS)[:, None, None] < CHUNKS, more, sums)
         sums = more
-    by_part = tl.reshape(sums, (WARPS // PARTS, PARTS, 4, 8, TOKENS))
-    by_row = tl.reshape(tl.permute(by_part, (0, 3, 2, 4, 1)), (32 * WARPS // PARTS, TOKENS, PARTS))
-    return (add_parts(by_row) if TREE else tl.sum(by_row, axis=2)) * _gain(FORMAT)
+    by_warp = tl.reshape(sums, (WARPS, 4, 8, TOKENS))
+    by_row = tl.reshape(tl.permute(by_warp, (2, 1, 3, 0)), (32, TOKENS, WARPS))
+    return add_parts(by_row) * _gain(FORMAT)

@@ -16,7 +16,7 @@ _MOST_FRAGMENT_TOKENS = 64
 _MOST_STRIP_TOKENS = 8
 # Strips read the weights again for each token. This much takes as long as another kernel's start.
 _FRAGMENTS_START_BYTES = 8 << 20
-_TILES_START_BYTES = 48 << 20
+_TILES_START_BYTES = 192 << 20
 # Past this, one program for each strip is too few to keep memory busy.
 _LONG_ROW = 12288
 
@@ -51,9 +51,9 @@ def _fastest(matrices: Sequence[Matrix], tokens: int) -> Multiply:
     if not fragments.covers(shapes[0]):
         is_few = tokens <= _MOST_STRIP_TOKENS or read_again < _TILES_START_BYTES
         return strips.multiply if is_few else tiles.multiply
-    if tokens <= w4a16.MOST_TOKENS and all(map(w4a16.covers, shapes)):
-        if shapes[0].columns > _LONG_ROW or read_again > _FRAGMENTS_START_BYTES * len(shapes):
-            return w4a16.multiply
+    is_large = shapes[0].columns > _LONG_ROW or read_again > _FRAGMENTS_START_BYTES * len(shapes)
+    if is_large and tokens <= w4a16.MOST_TOKENS and all(map(w4a16.covers, shapes)):
+        return w4a16.multiply
     return fragment_linear.multiply if read_again > _FRAGMENTS_START_BYTES else strips.multiply
 
 

@@ -7,20 +7,10 @@ import triton
 import triton.language as tl
 
 from ktserve.kernels.gpu.gemm.side_by_side import Layout, find_tile
-from ktserve.kernels.gpu.launch import (
-    HOIST,
-    TREE,
-    StartsEarly,
-    await_inputs,
-    once_awaited,
-    prefetch,
-    zero_after_loads,
-)
+from ktserve.kernels.gpu.launch import StartsEarly, await_inputs, once_awaited
 from ktserve.kernels.gpu.quant.codebooks import codebooks_on
 from ktserve.kernels.gpu.quant.fields import INTERPRETED, as_float
 from ktserve.kernels.gpu.quant.formats import (
-    block_columns,
-    block_words,
     fp8_value,
     group_columns,
     is_float,
@@ -31,19 +21,14 @@ from ktserve.kernels.gpu.quant.formats import (
 )
 from ktserve.kernels.matrices import STRIP_ROWS, Matrix, MatrixShape
 
-OPTIONS = {}
+# With more strips than this, programs hide each other's waits, and registers are what is short.
+_MOST_EARLY_STRIPS = 1024
 
 
 def strip_warps(shape: MatrixShape) -> int:
     """Enough warps to have the loads of a whole strip in flight at once."""
     groups = shape.columns // (8 if is_float(shape.format.name) else 32)
     return max(2, min(16, triton.next_power_of_2(groups) // 8))
-
-
-@triton.jit
-def prefetch_strip(matrix: tl.tuple, COLUMNS: tl.constexpr, FORMAT: tl.constexpr) -> None:
-    BYTES: tl.constexpr = 4 * (COLUMNS // block_columns(FORMAT)) * block_words(FORMAT)
-    prefetch(matrix[0], min(BYTES, 128 << 10))
 
 
 @triton.jit
@@ -101,14 +86,12 @@ def _load_inputs(
 
 
 @triton.jit
-def _group_product(
-    words: tl.tuple, inputs: tl.tuple, zero: tl.tensor, FORMAT: tl.constexpr
-) -> tl.tensor:
+def _group_product(words: tl.tuple, inputs: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
     if is_float(FORMAT):
-        product = words[0] * (inputs[0] + zero) + words[1] * inputs[1]
+        product = words[0] * inputs[0] + words[1] * inputs[1]
     else:
         _, scale, offset = words[0]
-        dot, total = tl.zeros_like(scale) + zero, tl.zeros_like(inputs[0][0])
+        dot, total = tl.zeros_like(scale), tl.zeros_like(inputs[0][0])
         for w in tl.static_range(len(words)):
             codes = words[w][0]
             x0, x1, x2, x3 = inputs[w]
@@ -129,7 +112,7 @@ def _group_product(
 
 @triton.jit
 def add_parts(parts: tl.tensor) -> tl.tensor:
-    """tl.sum over the last axis would give every warp every sum, which takes several times as long."""
+    """Sums the last axis. tl.sum gives every warp every sum, and takes several times as long."""
     ROWS: tl.constexpr = parts.shape[0]
     TOKENS: tl.constexpr = parts.shape[1]
     if parts.shape[2] == 1:
@@ -142,9 +125,14 @@ def add_parts(parts: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def strip_product(
-    matrix: tl.tuple, x: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr, WARPS: tl.constexpr
+    matrix: tl.tuple,
+    x: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    WARPS: tl.constexpr,
+    EARLY: tl.constexpr = True,
 ) -> tl.tensor:
-    """out[r] = sum over c of strip[r][c] * x[c]. It awaits `x` once its first weights are loading.
+    """out[r] = sum over c of strip[r][c] * x[c]. If EARLY, weights load while it awaits `x`.
 
     A thread takes four rows of one group, so it loads 16 bytes at a time and reuses each input.
     """
@@ -153,29 +141,24 @@ def strip_product(
     MOST: tl.constexpr = 4 if is_float(FORMAT) else 32 // group_columns(FORMAT)
     AT_ONCE: tl.constexpr = min(MOST, (GROUPS + SPAN - 1) // SPAN)
     rows, sums = (0, tl.arange(0, 16)[None, :]), tl.zeros((SPAN, 16), tl.float32)
-    if HOIST == 0 or HOIST == 3:
+    if not EARLY:
         await_inputs()
     for first in tl.range(0, GROUPS, AT_ONCE * SPAN, num_stages=1):
         group, words, inputs = first + tl.arange(0, SPAN)[:, None], (), ()
         for n in tl.static_range(AT_ONCE):
             words += (load_group(matrix, rows, group + n * SPAN, COLUMNS, FORMAT),)
-        if HOIST == 1 or HOIST == 2:
+        if EARLY:
             # Without it the assembler saves registers by waiting for each load in turn.
             tl.debug_barrier()
             await_inputs()
         ready = once_awaited(x)
         for n in tl.static_range(AT_ONCE):
             inputs += (_load_inputs(ready, group + n * SPAN, COLUMNS, FORMAT),)
-        zero = as_float(zero_after_loads()) if HOIST >= 2 else 0.0
         for n in tl.static_range(AT_ONCE):
-            product = _group_product(words[n], inputs[n], zero, FORMAT)
+            product = _group_product(words[n], inputs[n], FORMAT)
             sums += tl.where(group + n * SPAN < GROUPS, product, 0.0)
-    if TREE:
-        by_warp = tl.sum(tl.reshape(sums, (WARPS, 8, 16, 1)), axis=1)
-        total = tl.reshape(add_parts(tl.permute(by_warp, (1, 2, 0))), (16,))
-    else:
-        total = tl.sum(sums, axis=0)
-    return total
+    by_warp = tl.sum(tl.reshape(sums, (WARPS, 8, 16, 1)), axis=1)
+    return tl.reshape(add_parts(tl.permute(by_warp, (1, 2, 0))), (16,))
 
 
 @StartsEarly
@@ -192,15 +175,15 @@ def _linear_by_strips(
     KINDS: tl.constexpr,
     FORMATS: tl.constexpr,
     WARPS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     token, row = tl.program_id(0), tl.arange(0, 16)
     address, kind, height, first, column = find_tile(matrices, tl.program_id(1), HEIGHTS, KINDS, 16)
     for n in tl.static_range(len(FORMATS)):
         if kind == n:
             strip = strip_at(address, codebooks, first // 16, COLUMNS, tl.constexpr(FORMATS[n]))
-            prefetch_strip(strip, COLUMNS, tl.constexpr(FORMATS[n]))
             sums = strip_product(
-                strip, x + token * COLUMNS, COLUMNS, tl.constexpr(FORMATS[n]), WARPS
+                strip, x + token * COLUMNS, COLUMNS, tl.constexpr(FORMATS[n]), WARPS, EARLY
             )
             if bias is not None:
                 sums += tl.load(bias + column + row, first + row < height)
@@ -232,10 +215,11 @@ def multiply(
     matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor
 ) -> None:
     """Each token reads the weights for itself, mostly from the L2 cache."""
-    layout, warps = Layout.of(matrices), OPTIONS.get("warps") or strip_warps(matrices[0].shape)
-    _linear_by_strips[len(x), layout.tiles(STRIP_ROWS)](
+    layout, warps = Layout.of(matrices), strip_warps(matrices[0].shape)
+    strips = layout.tiles(STRIP_ROWS)
+    _linear_by_strips[len(x), strips](
         *(tuple(matrix.data for matrix in matrices), codebooks_on(x.device), x, bias, out),
-        *(out.stride(0), x.shape[1], *layout, warps),
+        *(out.stride(0), x.shape[1], *layout, warps, strips <= _MOST_EARLY_STRIPS),
         num_warps=warps,
     )
 

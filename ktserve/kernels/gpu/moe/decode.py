@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ktserve.kernels.gpu.activation import gated
-from ktserve.kernels.gpu.gemm.strips import prefetch_strip, strip_product, strip_warps
+from ktserve.kernels.gpu.gemm.strips import strip_product, strip_warps
 from ktserve.kernels.gpu.launch import StartsEarly, await_briefly, await_inputs
 from ktserve.kernels.gpu.quant.codebooks import codebooks_on
 from ktserve.kernels.gpu.quant.formats import strip_at
@@ -51,9 +51,6 @@ def activate(
     return gated(gate, up, ACTIVATION)
 
 
-OPTIONS = {}
-
-
 def bias_offset(shape: ExpertShape) -> int:
     return shape.bias_offset if shape.has_biases else 0
 
@@ -83,7 +80,6 @@ def _activate_assignments(
         x += assignment // TOP_K * HIDDEN
         gate_strips = strip_at(address, codebooks, strip, HIDDEN, GATE_FORMAT)
         up_strips = strip_at(address + UP_OFFSET, codebooks, strip, HIDDEN, UP_FORMAT)
-        prefetch_strip(up_strips, HIDDEN, UP_FORMAT)
         gate = strip_product(gate_strips, x, HIDDEN, GATE_FORMAT, WARPS)
         up = strip_product(up_strips, x, HIDDEN, UP_FORMAT, WARPS)
         rows = strip * 16 + tl.arange(0, 16)
@@ -172,14 +168,14 @@ def run_assignments(
     """The terms, [tokens, top_k, hidden]; zero where the id is negative or the address 0."""
     (tokens, top_k), hidden, width = ids.shape, shape.down.rows, shape.gate.rows
     inner, out = x.new_empty(tokens * top_k, width), x.new_empty(tokens, top_k, hidden)
-    warps = OPTIONS.get("up") or strip_warps(shape.gate)
+    warps = strip_warps(shape.gate)
     _activate_assignments[triton.cdiv(width, STRIP_ROWS), tokens * top_k](
         codebooks_on(x.device),
         *(ids, addresses, x, inner, hidden, width, top_k, shape.offsets[1], bias_offset(shape)),
         *(tuple(shape.activation), shape.gate.format.name, shape.up.format.name, warps),
         num_warps=warps,
     )
-    warps = OPTIONS.get("down") or strip_warps(shape.down)
+    warps = strip_warps(shape.down)
     _project_assignments[triton.cdiv(hidden, STRIP_ROWS), tokens * top_k](
         codebooks_on(x.device),
         *(ids, addresses, inner, weights, out, hidden, width, shape.offsets[2]),

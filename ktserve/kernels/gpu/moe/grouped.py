@@ -12,7 +12,6 @@ from ktserve.kernels.gpu.gemm import fragments
 from ktserve.kernels.gpu.gemm.fragments import (
     fragment_product,
     padded,
-    prefetch_rows,
     shuffle_row,
     shuffled,
     token_of_thread,
@@ -22,9 +21,12 @@ from ktserve.kernels.gpu.moe.decode import activate, bias_offset, load_biases, r
 from ktserve.kernels.gpu.quant.codebooks import codebooks_on
 from ktserve.kernels.gpu.quant.formats import strip_at
 from ktserve.kernels.matrices import ExpertShape
+from ktserve.kernels.sizes import MOST_CAPTURED_TOKENS
 
 _GROUP_WORDS = tl.constexpr(9)
-OPTIONS = {}
+# Up to this many tokens share too few experts to make up for a third kernel.
+_MOST_UNGROUPED_TOKENS = 5
+_WARPS = 4
 
 
 @StartsEarly
@@ -82,25 +84,21 @@ def _activate_groups(
     GATE_FORMAT: tl.constexpr,
     UP_FORMAT: tl.constexpr,
     WARPS: tl.constexpr,
-    PARTS: tl.constexpr,
 ) -> None:
-    ROWS: tl.constexpr = 32 * WARPS // PARTS
     await_inputs()
     own = tl.program_id(1)
     group = groups + own * _GROUP_WORDS
     address, loaded = tl.load(group), tl.maximum(_members(group, token_of_thread(WARPS)), own)
     if address != 0:
         # Programs that only write the padding repeat the last strip.
-        row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-        first = tl.minimum(tl.program_id(0) * ROWS, (INNER - 1) // 16 * 16)
-        prefetch_rows(address, first, INNER, HIDDEN, GATE_FORMAT, ROWS)
-        prefetch_rows(address + UP_OFFSET, first, INNER, HIDDEN, UP_FORMAT, ROWS)
+        row = tl.program_id(0) * 32 + tl.arange(0, 32)[:, None]
+        first = tl.minimum(tl.program_id(0) * 32, (INNER - 1) // 16 * 16)
         inputs = (x + loaded // TOP_K * padded(HIDDEN),)
         members = _members(group, tl.arange(0, 8)[None, :])
         strips = strip_at(address, codebooks, first // 16, HIDDEN, GATE_FORMAT)
-        gate = fragment_product(strips, INNER - first, inputs, HIDDEN, GATE_FORMAT, PARTS)
+        gate = fragment_product(strips, INNER - first, inputs, HIDDEN, GATE_FORMAT)
         strips = strip_at(address + UP_OFFSET, codebooks, first // 16, HIDDEN, UP_FORMAT)
-        up = fragment_product(strips, INNER - first, inputs, HIDDEN, UP_FORMAT, PARTS)
+        up = fragment_product(strips, INNER - first, inputs, HIDDEN, UP_FORMAT)
         activations = activate(gate, up, address, row, INNER, BIASES, ACTIVATION)
         targets = inner + members * padded(INNER) + shuffled(row)
         tl.store(targets, tl.where(row < INNER, activations, 0.0), members >= 0)
@@ -120,23 +118,18 @@ def _project_groups(
     BIASES: tl.constexpr,
     FORMAT: tl.constexpr,
     WARPS: tl.constexpr,
-    PARTS: tl.constexpr,
 ) -> None:
-    ROWS: tl.constexpr = 32 * WARPS // PARTS
     await_inputs()
-    own, first = tl.program_id(1), tl.program_id(0) * ROWS
+    own, first = tl.program_id(1), tl.program_id(0) * 32
     group = groups + own * _GROUP_WORDS
     address, loaded = tl.load(group), tl.maximum(_members(group, token_of_thread(WARPS)), own)
     if address != 0:
-        prefetch_rows(address + DOWN_OFFSET, first, HIDDEN, INNER, FORMAT, ROWS)
-        members, row = (
-            _members(group, tl.arange(0, 8)[None, :]),
-            first + tl.arange(0, ROWS)[:, None],
-        )
+        members = _members(group, tl.arange(0, 8)[None, :])
+        row = first + tl.arange(0, 32)[:, None]
         shares = tl.load(weights + members, members >= 0)
         strips = strip_at(address + DOWN_OFFSET, codebooks, first // 16, INNER, FORMAT)
         inputs = (inner + loaded * padded(INNER),)
-        sums = fragment_product(strips, HIDDEN - first, inputs, INNER, FORMAT, PARTS)
+        sums = fragment_product(strips, HIDDEN - first, inputs, INNER, FORMAT)
         if BIASES:
             sums += load_biases(address + BIASES, row, 2 * INNER, HIDDEN)
         tl.store(out + members * HIDDEN + row, sums * shares, (members >= 0) & (row < HIDDEN))
@@ -152,25 +145,21 @@ def run_groups(
     """As decode.run_assignments."""
     (tokens, top_k), hidden, width = ids.shape, shape.down.rows, shape.gate.rows
     count, codebooks = tokens * top_k, codebooks_on(x.device)
-    inputs, inner = (
-        fragments.new_shuffled(x, tokens, hidden),
-        fragments.new_shuffled(x, count, width),
-    )
+    inputs = fragments.new_shuffled(x, tokens, hidden)
+    inner = fragments.new_shuffled(x, count, width)
     groups, out = ids.new_empty(count, _GROUP_WORDS.value), x.new_empty(tokens, top_k, hidden)
-    block = triton.next_power_of_2(64 * top_k)
+    block = triton.next_power_of_2(MOST_CAPTURED_TOKENS * top_k)
     _list_groups[(count,)](ids, addresses, x, groups, inputs, out, hidden, top_k, block)
-    warps, parts = OPTIONS.get("up", (4, 4))
-    _activate_groups[inner.shape[1] // (32 * warps // parts), count](
+    _activate_groups[inner.shape[1] // 32, count](
         *(codebooks, groups, inputs, inner, hidden, width, top_k, shape.offsets[1]),
         *(bias_offset(shape), tuple(shape.activation), shape.gate.format.name),
-        *(shape.up.format.name, warps, parts),
-        num_warps=warps,
+        *(shape.up.format.name, _WARPS),
+        num_warps=_WARPS,
     )
-    warps, parts = OPTIONS.get("down", (4, 1))
-    _project_groups[-(-hidden // (32 * warps // parts)), count](
+    _project_groups[-(-hidden // 32), count](
         *(codebooks, groups, inner, weights, out, hidden, width, shape.offsets[2]),
-        *(bias_offset(shape), shape.down.format.name, warps, parts),
-        num_warps=warps,
+        *(bias_offset(shape), shape.down.format.name, _WARPS),
+        num_warps=_WARPS,
     )
     return out
 
@@ -184,5 +173,5 @@ def decode_terms(
 ) -> torch.Tensor:
     """By whichever of the two is faster."""
     is_covered = all(map(fragments.covers, (shape.gate, shape.up, shape.down)))
-    run = run_groups if is_covered and len(x) > OPTIONS.get("most", 5) else run_assignments
+    run = run_groups if is_covered and len(x) > _MOST_UNGROUPED_TOKENS else run_assignments
     return run(shape, addresses, x, ids, weights)
