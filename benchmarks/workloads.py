@@ -121,19 +121,20 @@ _QWEN35_JOBS = [
     *(_START, _DECODE, _PENALISED, _CONSTRAINED, _FOUR, _SIXTEEN),
     *(_prefill(64), *_PREFILLS, _prefill(32768), _RESUME, _PAUSE),
 ]
-# For Qwen3.5-35B-A3B with --head. With this skew, an LRU over a quarter of its experts hits 85%.
+# For Qwen3.5-35B-A3B with --head. With this skew, an LRU over a quarter of its experts hits 75%.
+_QWEN35_SKEW = 0.9
 _QWEN35 = {
     "qwen3.5-12gb": Case(
         "Qwen3.5, 12 GB",
         "--gpu_memory_gb 12 --max_batch_size 16 --cache_lens 40960",
         [Side(_IN_12_GB)],
         _QWEN35_JOBS,
-        SKEW,
+        _QWEN35_SKEW,
         "never",
         [Side("--speculation mtp", [_DECODE], "a head that is never right")],
     ),
     "qwen3.5-vram": Case(
-        "Qwen3.5, all in VRAM", "--max_batch_size 16", [Side(_IN_VRAM)], _QWEN35_JOBS, SKEW
+        "Qwen3.5, all in VRAM", "--max_batch_size 16", [Side(_IN_VRAM)], _QWEN35_JOBS, _QWEN35_SKEW
     ),
     **{
         f"qwen3.5-{key}-mtp": Case(
@@ -141,7 +142,7 @@ _QWEN35 = {
             f"{ours} --speculation mtp",
             [Side(f"{peer} {_DRAFTING}")],
             [_DECODE._replace(new_tokens=256)],
-            SKEW,
+            _QWEN35_SKEW,
             "right",
         )
         for key, name, ours, peer in (
