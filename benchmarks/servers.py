@@ -20,6 +20,7 @@ import psutil
 KTSERVE = [sys.executable, "-m", "ktserve"]
 # What a server that hangs, dies or refuses causes here.
 FAILURES = (OSError, RuntimeError, ValueError, LookupError, http.client.HTTPException, psutil.Error)
+_ports_given: set[int] = set()
 
 
 class Timing(NamedTuple):
@@ -176,11 +177,20 @@ def drop_cached(file: Path) -> None:
         os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def _new_port() -> int:
+    """Not one given before, as its server may have yet to bind it."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port: int = probe.getsockname()[1]
+    if port in _ports_given:
+        return _new_port()
+    _ports_given.add(port)
+    return port
+
+
 @contextlib.contextmanager
 def started(command: list[str], **options: Any) -> Iterator[Server]:
     """The server may still be loading. `options` go to Popen."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = _new_port()
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, **options)

@@ -188,7 +188,8 @@ _FAMILIES = {
         [_START, _DECODE, _FOUR, *_PREFILLS, *_AT_32K, _RESUME],
     ),
     "flash-next": _sparse("Qwen3.8-Flash-Next, 12 layers", 26, 980, 0.8),
-    "glm-5.3": _sparse("GLM-5.3, 4 layers", 3, 265, 0.9),
+    # llama.cpp refuses a cache as small as ours, so it gets 1.7 times as much.
+    "glm-5.3": _sparse("GLM-5.3, 4 layers", 3, 450, 0.9),
     "glm-5.3-flash": _sparse("GLM-5.3-Flash, 4 layers", 21, 1230, 0.85),
     "deepseek-v4": _sparse("DeepSeek-V4-Flash, 4 layers", 21, 1075, 0.85),
 }
