@@ -43,6 +43,7 @@ class Figures:
     first_token: list[float] = field(default_factory=list)  # Seconds.
     prompt_tokens: int = 0
     decode: list[float] = field(default_factory=list)  # Tokens a second, after each screenshot.
+    has_failed: bool = False
 
 
 def write_random_tower(folder: Path) -> None:
@@ -130,9 +131,11 @@ def _measure(commands: dict[str, list[str]], rounds: int) -> dict[str, Figures]:
                 if name != _BLIND:
                     seconds, own.prompt_tokens = _first_token(server, seed)
                     own.first_token.append(seconds)
-                own.decode.append(_decode_rate(server, seed))
+                if name != _PEER:  # With a tower, it takes no prompt of token ids.
+                    own.decode.append(_decode_rate(server, seed))
                 print(f"{name}, round {seed}: {own}", file=sys.stderr)
             except FAILURES as error:
+                figures[name].has_failed = True
                 print(f"{name} FAILED in round {seed}: {error}", file=sys.stderr)
     return figures
 
@@ -162,7 +165,7 @@ def main() -> None:
     for name, each in figures.items():
         runs = (report.figure(runs) if runs else "" for runs in (each.first_token, each.decode))
         report.print_row(name, each.prompt_tokens or "", *runs)
-    if any(len(each.decode) < arguments.rounds for each in figures.values()):
+    if any(each.has_failed for each in figures.values()):
         raise SystemExit("A server failed")
     ours = figures["ktserve"]
     print(f"\nWith the tower, text decodes at {report.ratio(ours.decode, figures[_BLIND].decode)}")
