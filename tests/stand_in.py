@@ -14,6 +14,7 @@ from ktserve.scheduler.sequence import Sample
 from ktserve.scheduler.speculation.drafter import Guess
 
 VOCABULARY, ENTRY_BYTES = 50, 64
+LAYERS = 20
 
 
 def request(number, prompt, max_tokens=1, stops=(), **fields):
@@ -71,12 +72,21 @@ class StandIn:
         costly=False,
         speculator=None,
         least_stored_state=0,
+        unpaused=None,
         draw=lambda checksum, position: checksum % VOCABULARY,
     ):
         in_flight = 3 * chunk if ahead == "pipeline" else chunk
         pools = {window: pool_pages(window, tokens, batch, in_flight) for window in windows}
         self.cache = KvCacheManager(pools, slots, store, True, least_stored_state)
-        self.scheduler = Scheduler(self.cache, chunk, batch, costly, lambda: self.now, speculator)
+        self.scheduler = Scheduler(
+            self.cache,
+            chunk,
+            batch,
+            costly,
+            lambda: self.now,
+            speculator,
+            most_unpaused_tokens=unpaused,
+        )
         self.add, self.store = self.scheduler.add, store
         self._windows, self._ahead, self._cost = windows, ahead, cost
         self._rows = defaultdict(lambda: array("I", [0] * 16))
@@ -84,6 +94,7 @@ class StandIn:
         self.running, self._draw = deque(), draw
         self.now = self.computed = self.saved = self.most_running = 0
         self.steps, self.outputs, self.ended_at = [], defaultdict(list), {}
+        self.times = defaultdict(list)
 
     @property
     def idle(self):
@@ -91,18 +102,47 @@ class StandIn:
 
     def step(self):
         if self.running or self._launch():
+            if self._pause():
+                return
             if self._ahead == "overlap" and self.scheduler.can_overlap:
                 self._launch()
             while self._ahead == "pipeline" and len(self.running) < 3 and self._launch(True):
                 pass
             self.most_running = max(self.most_running, len(self.running))
             step, samples = self.running.popleft()
-            self.now += self._cost(step.tokens)
-            for output in self.scheduler.finish(step, samples):
-                assert output.id not in self.ended_at
-                self.outputs[output.id].append(output)
-                if output.finish:
-                    self.ended_at[output.id] = self.now
+            self.now += self._cost(step.tokens) / (LAYERS if step.may_pause else 1)
+            self._finish(step, samples)
+
+    def cancel(self, number):
+        self._end_pauses()
+        self.scheduler.cancel(number)
+
+    def _finish(self, step, samples):
+        for output in self.scheduler.finish(step, samples):
+            assert output.id not in self.ended_at
+            self.outputs[output.id].append(output)
+            self.times[output.id].append(self.now)
+            if output.finish:
+                self.ended_at[output.id] = self.now
+
+    def _pause(self):
+        """A step that pauses is computed after them all, as its last layer is."""
+        step, samples = self.running[0]
+        while samples is None and self._layers_left:
+            self._layers_left -= 1
+            self.now += self._cost(step.tokens) / LAYERS
+            if pause := self.scheduler.pause(step):
+                self._move(pause.moves)
+                self.now += self._cost(pause.tokens)
+                self._finish(pause, self._compute(pause))
+                return True
+        self._end_pauses()
+        return False
+
+    def _end_pauses(self):
+        if self.running and self.running[0][1] is None:
+            [(step, _)] = self.running
+            self.running[0] = step, self._compute(step)
 
     def run(self, *requests):
         """Until it is idle. Returns how many tokens of each prompt were cached."""
@@ -143,6 +183,19 @@ class StandIn:
         self._move(step.moves)
         if not step.chunks:
             return False
+        if step.may_pause:
+            self._layers_left, step.chunks = LAYERS - 1, list(map(self._detached, step.chunks))
+        self.running.append((step, None if step.may_pause else self._compute(step, pipelined)))
+        return True
+
+    def _detached(self, chunk):
+        read, write, *_ = chunk.states
+        if read < 0:
+            return chunk
+        self._rows[STATES, write] = array("I", self._rows[STATES, read])
+        return chunk._replace(states=chunk.states._replace(read=write))
+
+    def _compute(self, step, pipelined=False):
         # A device runs a step's sequences in any order, but for a draft after its own text's rows.
         written = [slot for c in step.chunks for slot in (c.states.write, c.states.snapshot)]
         sampled = []
@@ -167,8 +220,7 @@ class StandIn:
         self._sampled = sampled
         self.computed += step.tokens
         self.steps.append(step)
-        self.running.append((step, [Sample(token) for token in sampled]))
-        return True
+        return [Sample(token) for token in sampled]
 
     def _attend(self, window, pages, start, end, checksums):
         for at in range(start, end):

@@ -1,5 +1,6 @@
 """Which tokens each step computes: any traffic gets right answers, and nobody is held up."""
 
+import itertools
 import random
 
 import pytest
@@ -53,7 +54,8 @@ def test_random_traffic(seed):
         windows=rng.choice([(0,), (0,), (0, 9), (0, 20, 70), (33,)]),
         slots=rng.choice([0, most + rng.randint(2, 6)]),
         store=rng.choice([None, PrefixStore(1600)]),
-        ahead=rng.choice([None, "overlap", "pipeline"]),
+        ahead=(ahead := rng.choice([None, "overlap", "pipeline"])),
+        unpaused=None if ahead == "pipeline" or seed % 5 < 2 else 4,
         costly=rng.random() < 0.5,
         cost=(lambda tokens: 10 + tokens) if has_drafts else float,
         speculator=speculator,
@@ -76,7 +78,7 @@ def test_random_traffic(seed):
         while unsent and rng.random() < 0.3:
             model.add(unsent.pop())
         if rng.random() < 0.03 and (victim := rng.randrange(20)) >= len(unsent):
-            model.scheduler.cancel(victim)
+            model.cancel(victim)
             model.ended_at[victim] = model.now
             cancelled.add(victim)
         before, is_idle = model.now, model.idle
@@ -176,6 +178,24 @@ def test_no_crowd_costs_a_long_prompt_a_tenth(machine, count, prompt, reply):
     model, slowdown = race(machine, [request(n, words(n, prompt), reply) for n in range(count)])
     assert model.tokens(0)
     assert slowdown < 1.1
+
+
+@pytest.mark.parametrize("length", [8192, 40000])
+def test_a_stream_decodes_between_the_layers_of_a_costly_step(length):
+    def run(stream_tokens, unpaused):
+        model = StandIn(65536, batch=8, unpaused=unpaused, **MACHINES["gpu"][0])
+        model.add(request(0, words(0, 20), stream_tokens))
+        model.step()
+        model.add(request(1, words(1, length)))
+        while 1 not in model.ended_at:
+            model.step()
+        assert model.tokens(0) == alone(request(0, words(0, 20), len(model.tokens(0))))
+        waits = itertools.pairwise([*model.times[0], model.now])
+        return model.now - model.times[0][0], max(later - earlier for earlier, later in waits)
+
+    (undisturbed, _), (_, whole), (seconds, paused) = run(1, 2048), run(999, None), run(999, 2048)
+    assert paused < whole / 2
+    assert seconds < 1.1 * undisturbed
 
 
 def test_passing_adds_no_costly_step_to_a_prompt_of_whole_chunks():

@@ -58,6 +58,7 @@ class Engine:
             steps_are_costly=self._runner.streams_experts,
             speculator=make_speculator(self.model, self._runner.mtp),
             short_steps=self._runner.short_steps,
+            most_unpaused_tokens=self._runner.most_unpaused_tokens,
         )
         self._running: deque[tuple[Step, Launched]] = deque()  # Oldest first.
         self._is_pipelining = False
@@ -100,7 +101,7 @@ class Engine:
     def cancel(self, request_id: int) -> None:
         if prepared := self._preparing.pop(request_id, None):
             prepared[1].cancel()
-        self.scheduler.cancel(request_id)
+        self._cancel_scheduled(request_id)
 
     def step(self) -> list[Output]:
         """Finishes one step. Where it can, it first launches the next, so no GPU waits."""
@@ -108,11 +109,8 @@ class Engine:
         outputs = []
         if self._running or self._launch():
             self._settle_saves()
-            self._launch_ahead()
-            step, launched = self._running.popleft()
-            outputs = self.scheduler.finish(step, launched())
-            if self._running:
-                self._running[0][1].resume()
+            pause = self._run_until_a_pause()
+            outputs = self._run_pause(pause) if pause else self._finish_oldest()
         if self.idle:
             self._runner.rest()
         failures, self._failures = self._failures, []
@@ -156,6 +154,33 @@ class Engine:
                 self.scheduler.add(request, matcher.result())
         return errors
 
+    def _run_until_a_pause(self) -> Step | None:
+        step, launched = self._running[0]
+        while launched.advance():
+            if pause := self.scheduler.pause(step):
+                return pause
+        return None
+
+    def _run_pause(self, pause: Step) -> list[Output]:
+        if self._mover:
+            self._mover.move(pause.moves)
+        return self.scheduler.finish(pause, self._runner.launch(pause)())
+
+    def _finish_oldest(self) -> list[Output]:
+        self._launch_ahead()
+        step, launched = self._running.popleft()
+        outputs = self.scheduler.finish(step, launched())
+        if self._running:
+            self._running[0][1].resume()
+        return outputs
+
+    def _cancel_scheduled(self, request_id: int) -> None:
+        """A pause could take the request's pages, so a step that writes to them pauses no more."""
+        for step, launched in self._running:
+            if step.may_pause and any(c.sequence.request.id == request_id for c in step.chunks):
+                launched.resume()
+        self.scheduler.cancel(request_id)
+
     def _launch_ahead(self) -> None:
         if self._is_pipelining:
             while len(self._running) < self._runner.depth and self._launch():
@@ -178,11 +203,11 @@ class Engine:
         failures = images.encode(step.chunks, self._wait_for_steps) if images else []
         if step.chunks:
             launched = self._runner.launch(step, self._is_pipelining)
-            if not self._running:
+            if not (self._running or step.may_pause):
                 launched.resume()
             self._running.append((step, launched))
         for failure in failures:
-            self.scheduler.cancel(failure.id)
+            self._cancel_scheduled(failure.id)
         self._failures += failures
         return bool(step.chunks)
 

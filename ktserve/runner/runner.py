@@ -1,6 +1,7 @@
 """Runs steps on the loaded model."""
 
 import timeit
+from collections.abc import Generator
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,13 @@ from ktserve.runner.draws import Result, draw_step, score_prompt
 from ktserve.runner.graphs import DecodeGraphs, bucket_sizes
 from ktserve.runner.images import ImageInputs, has_image_tokens, start_images
 from ktserve.runner.inputs import InputBuffer, Packed, pack, single_token_rows
-from ktserve.runner.launched import Launched
+from ktserve.runner.launched import Launched, LaunchedByLayers
 from ktserve.runner.mtp import rows_for_logits
 from ktserve.runner.ngrams import fetch_ngrams
 from ktserve.runner.pipeline import Pipeline
 from ktserve.runner.selftest import check_kernels
 from ktserve.runner.shared_selections import SharedSelections
+from ktserve.runner.snapshots import detach_from_snapshots
 from ktserve.runner.speculation import make_head_runner
 from ktserve.runner.trials import blank_step, largest_step
 from ktserve.scheduler.requests import Sampling
@@ -33,6 +35,8 @@ from ktserve.scheduler.short_steps import ShortSteps
 MOST_CAPTURED_ON_CPU = 8
 # Between them these reach every tile size.
 _WARM_UP_LENGTHS = (8, 12, 24, 100, 600)
+# Open streams ride in a step this short. N-gram layers need it to exceed MOST_CAPTURED_TOKENS.
+_MOST_UNPAUSED_TOKENS = 2048
 
 
 class Runner:
@@ -64,6 +68,7 @@ class Runner:
         self._short_graphs: DecodeGraphs | None = None
         self.short_steps: ShortSteps | None = None
         self._has_outgrown_graphs = False
+        self._uploaded: Packed | None = None
         self.mtp = make_head_runner(model, self._pack, self._inputs[model.kernels], self._sampled)
         # Where each graph leaves the MTP head's, by whether it only decodes and by its size.
         self._final_states: dict[tuple[bool, int], torch.Tensor] = {}
@@ -83,6 +88,12 @@ class Runner:
         """Whether each step of a prompt brings experts over PCIe or from disk."""
         homes = self._model.plan.homes.items()
         return any(h.uses_disk if name == "cpu" else not h.all_in_vram for name, h in homes)
+
+    @property
+    def most_unpaused_tokens(self) -> int | None:
+        """A longer step may pause between layers. None if none needs to, or can."""
+        pauses = self.streams_experts and len(self._model.stages) == 1
+        return _MOST_UNPAUSED_TOKENS if pauses else None
 
     @torch.inference_mode()
     def prepare(self, progress: Progress) -> None:
@@ -202,6 +213,9 @@ class Runner:
             packed = self._pack(step.chunks)
             done = self._pipeline.submit(partial(self._run_pipelined, step, packed))
             return Launched(lambda: done.result)
+        if step.may_pause:
+            chunks = detach_from_snapshots(self._model.plan, step.chunks)
+            return LaunchedByLayers(self._run_by_layers(step, self._pack(chunks)))
         size = self._bucket_for(step)
         padding = size - step.tokens if size else 0
         packed = self._begin(step.chunks, padding, replayed=size is not None)
@@ -215,6 +229,21 @@ class Runner:
             return self._draw(step, forward())
 
         return Launched(resume)
+
+    def _run_by_layers(self, step: Step, packed: Packed) -> Generator[None, None, Result]:
+        [stage], trunk = self._model.stages, self._model.trunk
+        *early, last_layer, norm, _ = stage.units
+        for layer in self._ngrams:
+            fetch_ngrams(layer, step.chunks)
+        batch = self._inputs[stage.kernels].batch(packed)
+        x = batch.token_ids
+        for units in (*(range(unit, unit + 1) for unit in early), range(last_layer, norm + 1)):
+            if units.start > 1:
+                yield
+            if self._uploaded is not packed:
+                self._upload(packed, replayed=False)
+            x = trunk.run(units, batch, x)
+        return self._draw(step, self._logits(step, batch, x))
 
     def _forward(self, step: Step, packed: Packed, size: int | None) -> torch.Tensor:
         """The logits of the chunks that sample."""
@@ -274,14 +303,17 @@ class Runner:
         return self.images.add_to(packed, chunks) if self.images else packed
 
     def _begin(self, chunks: list[Chunk], padding: int, replayed: bool) -> Packed:
-        packed = self._pack(chunks, padding, as_rows=replayed)
+        self._upload(packed := self._pack(chunks, padding, as_rows=replayed), replayed)
+        return packed
+
+    def _upload(self, packed: Packed, replayed: bool) -> None:
+        self._uploaded = packed
         if self.mtp and not replayed:
             self.mtp.wait()
         for inputs in self._inputs.values():
             inputs.upload(packed)
         for hybrid in self._hybrids.values():
-            hybrid.begin_step(replayed, sum(chunk.end - chunk.start for chunk in chunks))
-        return packed
+            hybrid.begin_step(replayed, sum(map(len, packed.spans)))
 
     def _run_stage(self, stage: Stage, batch: Batch, x: torch.Tensor) -> torch.Tensor:
         """All of it but the head."""

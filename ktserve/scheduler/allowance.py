@@ -8,6 +8,10 @@ _SHARE = 0.08
 _CHEAP_STEP_TOKENS = 32
 
 
+def seconds_between_pauses(pause_seconds: float) -> float:
+    return pause_seconds / _SHARE
+
+
 class Allowance:
     """It is counted in the long prompt's tokens. Time is converted at that prompt's own rate.
 
@@ -47,6 +51,7 @@ class Allowance:
         if self.sequence in lengths:
             self._seconds_per_token = seconds / step.tokens
             self._spent += sum(length == 1 for length in lengths.values())
+            self._spent += _SHARE * lengths[self.sequence] * step.may_pause
         elif self._seconds_per_token:
             paid = sum(length for length in lengths.values() if length > 1)
             self._spent += max(0.0, seconds / self._seconds_per_token - paid)

@@ -3,10 +3,10 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ktserve.kvcache.manager import KvCacheManager
-from ktserve.scheduler.allowance import Allowance
+from ktserve.scheduler.allowance import Allowance, seconds_between_pauses
 from ktserve.scheduler.requests import Generate, Output
 from ktserve.scheduler.sequence import Chunk, Sample, Sequence, Step
 from ktserve.scheduler.short_steps import ShortSteps
@@ -23,11 +23,16 @@ class _Outline:
     ends: dict[Sequence, int] = field(default_factory=dict)
 
 
+def _is_decoding(sequence: Sequence) -> bool:
+    return sequence.uncomputed == 1 and sequence.generated > 0
+
+
 class Scheduler:
     """Requests are served in order of arrival, but short ones pass a long prompt.
 
     Each must fit in the cache by itself. `steps_are_costly` says that a step of prompt tokens has
-    a large fixed cost, as it does where experts cross PCIe or come from disk.
+    a large fixed cost, as it does where experts cross PCIe or come from disk. Its chunks then
+    stay whole, and one of over `most_unpaused_tokens` pauses for open streams.
     """
 
     def __init__(
@@ -39,6 +44,7 @@ class Scheduler:
         clock: Callable[[], float] = time.perf_counter,
         speculator: Speculator | None = None,
         short_steps: ShortSteps | None = None,
+        most_unpaused_tokens: int | None = None,
     ) -> None:
         self.cache, self.speculator = cache, speculator
         self._queue = WaitingQueue(cache, max_sequences, steps_are_costly)
@@ -51,6 +57,8 @@ class Scheduler:
         self._shared_chunk_tokens = chunk_tokens if steps_are_costly else shorter
         self._allowance: Allowance | None = None
         self._clock, self._step_began = clock, 0.0
+        self._most_unpaused_tokens = most_unpaused_tokens
+        self._paused_at = self._next_pause = 0.0
         self._by_id: dict[int, Sequence] = {}
 
     @property
@@ -101,6 +109,39 @@ class Scheduler:
             self._add_prompts(outline)
         if pipelined and len(outline.ends) == decoding:
             outline.ends.clear()
+        may_pause = not pipelined and self._leave_out_streams(outline)
+        return replace(self._close(outline), may_pause=may_pause)
+
+    def pause(self, step: Step) -> Step | None:
+        """Between two layers of a step that may pause: one for the streams, if it is their turn.
+
+        It must be finished before the other goes on. Meanwhile, none of that one's sequences may
+        be cancelled, and the snapshots that they started from may be overwritten.
+        """
+        if self._clock() < self._next_pause:
+            return None
+        outline, taken = _Outline(False), {chunk.sequence for chunk in step.chunks}
+        for sequence in self.running:
+            if _is_decoding(sequence) and sequence not in taken:
+                self._add_chunk(outline, sequence, 1)
+        if not outline.ends:
+            return None
+        self._paused_at = self._clock()
+        if self.speculator:
+            self.speculator.note(step, 0)
+        return replace(self._close(outline), is_pause=True)
+
+    def _leave_out_streams(self, outline: _Outline) -> bool:
+        """Whether the step is long enough for that, and there were any."""
+        streams, most = list(filter(_is_decoding, outline.ends)), self._most_unpaused_tokens
+        tokens = sum(end - sequence.computed for sequence, end in outline.ends.items())
+        if most is None or tokens - len(streams) <= most:
+            return False
+        for sequence in streams:
+            del outline.ends[sequence]
+        return bool(streams)
+
+    def _close(self, outline: _Outline) -> Step:
         chunks = [self._advance(sequence, end) for sequence, end in outline.ends.items()]
         chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
         for row, chunk in enumerate(chunk for chunk in chunks if chunk.samples):
@@ -113,11 +154,7 @@ class Scheduler:
         return Step(chunks, self.cache.take_moves())
 
     def finish(self, step: Step, samples: list[Sample]) -> list[Output]:
-        began, self._step_began = self._step_began, self._clock()
-        if self._allowance:
-            self._allowance.note(step, self._step_began - began)
-        if self.speculator:
-            self.speculator.note(step, self._step_began - began)
+        self._note_time(step)
         outputs = []
         remaining = iter(samples)
         for chunk in step.chunks:
@@ -139,6 +176,17 @@ class Scheduler:
                 progress.cached_tokens = sequence.cached_tokens
                 outputs.append(progress)
         return outputs
+
+    def _note_time(self, step: Step) -> None:
+        now = self._clock()
+        seconds = now - (self._paused_at if step.is_pause else self._step_began)
+        self._step_began += seconds
+        if step.is_pause:
+            self._next_pause = now + seconds_between_pauses(seconds)
+        elif self._allowance:
+            self._allowance.note(step, seconds)
+        if self.speculator:
+            self.speculator.note(step, seconds)
 
     def _prompts(self) -> Iterator[range]:
         """The positions still to compute, of the prompts that the batch has room for."""

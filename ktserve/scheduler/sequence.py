@@ -97,6 +97,9 @@ class Step:
 
     chunks: list[Chunk] = field(default_factory=list)
     moves: dict[int, Moves] = field(default_factory=dict)  # By group of the KV cache.
+    # It leaves out open streams, whose own steps are its *pauses*, and run between its layers.
+    may_pause: bool = False
+    is_pause: bool = False
 
     @property
     def tokens(self) -> int:
