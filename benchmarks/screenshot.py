@@ -36,13 +36,14 @@ _PEERS = (
 )
 # The tokens around an image, which a synthetic tokenizer spells out, may differ by this many.
 _MOST_DIFFERENCE = 48
+_SCREENSHOT_TOKENS = 2040
 
 
 @dataclass
 class Figures:
     first_token: list[float] = field(default_factory=list)  # Seconds.
     prompt_tokens: int = 0
-    decode: list[float] = field(default_factory=list)  # Tokens a second, after each screenshot.
+    decode: list[float] = field(default_factory=list)  # Tokens a second, after each long prompt.
     has_failed: bool = False
 
 
@@ -105,7 +106,7 @@ def _first_token(server: Server, seed: int) -> tuple[float, int]:
     sent = time.perf_counter()
     reply = server.post("/v1/chat/completions", body)
     seconds = time.perf_counter() - sent
-    if reply.get("usage", {}).get("prompt_tokens", 0) < 2040:
+    if reply.get("usage", {}).get("prompt_tokens", 0) < _SCREENSHOT_TOKENS:
         raise RuntimeError(f"the screenshot was not seen whole: {reply}\n{server.log()[-3000:]}")
     return seconds, reply["usage"]["prompt_tokens"]
 
@@ -131,6 +132,8 @@ def _measure(commands: dict[str, list[str]], rounds: int) -> dict[str, Figures]:
                 if name != _BLIND:
                     seconds, own.prompt_tokens = _first_token(server, seed)
                     own.first_token.append(seconds)
+                else:  # Any long prompt borrows from the expert cache, which slows what follows.
+                    server.complete(random_prompt(f"text {seed}", _SCREENSHOT_TOKENS), 1, seed)
                 if name != _PEER:  # With a tower, it takes no prompt of token ids.
                     own.decode.append(_decode_rate(server, seed))
                 print(f"{name}, round {seed}: {own}", file=sys.stderr)

@@ -156,16 +156,13 @@ _QWEN35 = {
 def _sparse(name: str, experts: int, cache_mib: int, skew: float) -> Case:
     """A few layers. Each caches as many experts as in the whole model's plan for 64K of context.
 
-    llama.cpp gets the same cache, or none if that is faster, and whatever its batches then take.
+    llama.cpp gets the same cache, and whatever its batches then take.
     """
-    peer = f"{_ON_GPU} -np 1 -c 9216 -cmoe"
+    peer = f"{_ON_GPU} -np 1 -c 9216 -cmoe -b 8192 -ub 8192 {_cache(cache_mib, 0.7)}"
     return Case(
         name,
         f"--gpu_experts {experts} --max_batch_size 4 --cache_lens 66560",
-        [
-            Side(f"{peer} -b 8192 -ub 8192", [_DECODE, _prefill(8192)]),
-            Side(f"{peer} {_cache(cache_mib, 0.7)}", [_DECODE]),
-        ],
+        [Side(peer, [_DECODE, _prefill(8192)])],
         [_DECODE, _prefill(8192), _decode_at(64)],
         skew,
     )

@@ -1,9 +1,12 @@
 """Between long prompts, their workspace caches experts."""
 
+import pytest
+import torch
+
 from ktserve.experts import spare
 from ktserve.kernels.sizes import MOST_SHORT_TOKENS
 from tests.real_data import needs_real_data
-from tests.test_hybrid import Rig
+from tests.test_hybrid import EXPERTS, Rig
 from tests.test_ladder import plan_for
 
 
@@ -30,6 +33,25 @@ def test_slots_come_and_go_beside_homes(monkeypatch):
     rig.step(2, 1, favourites=[3, 4, 5])
     assert (spare_experts(rig), rig.hybrid.spare.memory, memory.min()) == (0, None, 255)
     rig.check_cache()
+
+
+@pytest.mark.parametrize("has_homes", [False, True])
+def test_emptied_slots_get_the_most_used_experts_back(monkeypatch, has_homes):
+    monkeypatch.setattr(spare, "_STEPS_BEFORE_TAKING", 6)
+    ram = (lambda homes: homes.enough_ram) if has_homes else None
+    rig = Rig(monkeypatch, cached=3, ram=ram, spare=20_000)
+    cache, rig.hybrid.spare.is_usable = rig.hybrid.cache, True
+    cache.scores[:, 4:EXPERTS] = torch.arange(4, EXPERTS, device=cache.table.device) * 10.0
+    rig.hybrid.lend(rig.hybrid.store.homes.lendable_bytes).fill_(255)
+    held, unused = [], cache.table[:, :4].clone()
+    for _ in range(6):
+        rig.hybrid.begin_step(False)
+        held.append(int(cache.table.count_nonzero()))
+    assert held[0] == held[2] < held[3] == held[4] < held[5]
+    assert spare_experts(rig) and cache.table[:, EXPERTS - 1].all()
+    assert torch.equal(cache.table[:, :4], unused)
+    rig.check_cache()
+    rig.step(0, 1, favourites=[6, 7, 8])
 
 
 @needs_real_data

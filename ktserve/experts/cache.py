@@ -1,9 +1,10 @@
-"""Spare VRAM as a cache of experts, shared by all layers. The GPU alone decides what it holds.
+"""Spare VRAM as a cache of experts, shared by all layers. The GPU decides what it holds.
 
 Nothing is uploaded just in case. A decode step gives the GPU a share of its misses, which it
 fetches from pinned RAM while the CPU computes the others; a fetched expert stays if it has been
 used more, lately, than the least used one in the cache. All of it happens in stream order, so
-a slot never changes under a kernel that reads it.
+a slot never changes under a kernel that reads it. Only slots that a prompt emptied are refilled
+by the host, as decode would take hundreds of steps to do that.
 
 An expert that leaves a home (homes.py) has no copy, so it trades places with the one that enters.
 """
@@ -20,6 +21,8 @@ from ktserve.kernels.sizes import staging_slots
 
 # A use counts half as much after this many decode steps.
 _HALF_LIFE_STEPS = 48
+# An expert with fewer recent uses may not repay a copy that serves no miss.
+_LEAST_REFILLED_USES = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,11 +92,32 @@ class ExpertCache:
             owners = pool.owners[pool.spare :]
             owners.masked_fill_(self.table.view(-1)[owners] == 0, -1)
 
+    def refill(self, spare_memory: torch.Tensor | None) -> None:
+        """Gives empty slots to the most used experts that VRAM lacks. It waits for the GPU."""
+        store, stream = self._store, torch.get_device_module(self.memory.device).current_stream()
+        table, scores = (each.cpu().numpy().ravel() for each in (self.table, self.scores))
+        in_ram = store.table.numpy().ravel()
+        wanted = np.flatnonzero((table == 0) & (in_ram >= 0) & (scores >= _LEAST_REFILLED_USES))
+        wanted = wanted[np.argsort(-scores[wanted], kind="stable")]
+        sizes = np.array([shape.bytes for shape, _ in store.homes.layers])
+        for size, pool in self.pools.items():
+            owners = pool.owners.cpu().numpy()
+            experts = wanted[sizes[wanted // self.table.shape[1]] == size]
+            empty = np.flatnonzero(owners[: pool.copies] < 0)
+            for slot, expert in zip(empty.tolist(), experts.tolist(), strict=False):
+                memory = spare_memory if slot < pool.spare else self.memory
+                assert memory is not None
+                target = memory[int(pool.offsets[slot]) :]
+                queue_copies(target, store.runs(in_ram[expert : expert + 1], size), stream)
+                owners[slot], table[expert] = expert, target.data_ptr()
+            pool.owners.copy_(torch.from_numpy(owners))
+        self.table.view(-1).copy_(torch.from_numpy(table))
+
     def age(self) -> None:
         self.scores.mul_(0.5 ** (1 / _HALF_LIFE_STEPS))
 
     def vacate(self, size: int) -> None:
-        """Empties the slots in the first `size` bytes. Decode steps fill them again."""
+        """Empties the slots in the first `size` bytes."""
         offsets = self.table - self.memory.data_ptr()
         self.table.masked_fill_((offsets >= 0) & (offsets < size), 0)
         for pool in self.pools.values():

@@ -23,6 +23,8 @@ from ktserve.kernels.gpu.moe.prefill import run_resident
 from ktserve.kernels.sizes import NO_WORKSPACE, Workspace, ring_bytes
 from ktserve.logs import Progress, gibibytes, log
 
+# Refilling stalls the streams once, which a reply of a token or two would not repay.
+_STEPS_BEFORE_REFILLING = 4
 # Gives a shared expert's rows, and their gates if it has any.
 Shared = Callable[[], tuple[torch.Tensor, torch.Tensor | None]]
 
@@ -43,7 +45,7 @@ class HybridExperts:
         self.store = ExpertStore(cpu, homes, files, memory)
         self.cache = ExpertCache(self.store, memory, workspace.spare)
         self.spare = SpareVram(self.cache, workspace, gpu.sizes.limit)
-        self._logged = np.zeros(6)
+        self._logged, self._steps_since_lent = np.zeros(6), 0
         self.handoff: Handoff | None = None
         self.streamer: Streamer | None = None
 
@@ -90,11 +92,17 @@ class HybridExperts:
         self.handoff = Handoff(cpu, store, cache, self._gpu.sizes, ram_addresses, fetch_counts)
 
     def _begin_step(self, replayed: bool, tokens: int = 1) -> None:
-        if self.handoff and self.streamer:
-            self.spare.before_step(tokens)
-            self.handoff.set_open(replayed)
-            self.cache.age()
-            self.streamer.give_back()
+        if not (self.handoff and self.streamer):
+            return
+        self.streamer.give_back()
+        self._steps_since_lent += 1
+        has_grown = self.spare.before_step(tokens)
+        is_due = has_grown or self._steps_since_lent == _STEPS_BEFORE_REFILLING
+        # The disk's readers could reuse a slot of RAM while it was being copied.
+        if is_due and tokens <= self._gpu.sizes.most_decode_tokens and not self._homes.uses_disk:
+            self.cache.refill(self.spare.memory)
+        self.handoff.set_open(replayed)
+        self.cache.age()
 
     def lend(self, size: int) -> torch.Tensor | None:
         """VRAM that holds nothing until the next step, if the prefill ring is that large.
@@ -106,6 +114,7 @@ class HybridExperts:
             return None
         self._gpu.as_current(self.streamer.give_back)()
         self.cache.vacate(size)
+        self._steps_since_lent = 0
         return self.cache.memory[:size]
 
     def rest(self) -> None:
@@ -147,6 +156,7 @@ class HybridExperts:
         with torch.cuda.device(self._device if x.is_cuda else -1):
             if len(x) > most:
                 if self.streamer:
+                    self._steps_since_lent = 0
                     out = self.streamer.run(layer, x, ids, weights, meanwhile)
                 else:
                     out = run_resident(shape, self.cache.table[layer, :count], x, ids, weights, 0)

@@ -21,13 +21,15 @@ class SpareVram:
         self.is_usable = False
         self._short_steps = 0
 
-    def before_step(self, tokens: int) -> None:
+    def before_step(self, tokens: int) -> bool:
+        """Whether the cache has just gained its slots."""
         if tokens > MOST_SHORT_TOKENS:
             self.give_back()
         elif self.is_usable and self._workspace.spare:
             self._short_steps += 1
             if self._short_steps == _STEPS_BEFORE_TAKING:
                 self._take()
+        return self._short_steps == _STEPS_BEFORE_TAKING
 
     def give_back(self) -> None:
         self._short_steps = 0

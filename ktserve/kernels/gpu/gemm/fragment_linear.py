@@ -46,7 +46,8 @@ def _linear_by_fragments(
     TOKENS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    first_token, inputs = tl.program_id(0) * TOKENS, ()
+    first_token = tl.program_id(0) * TOKENS
+    inputs: tl.tuple = ()
     for eight in tl.static_range(0, TOKENS, 8):
         loaded = tl.minimum(first_token + eight + token_of_thread(WARPS), tokens - 1)
         inputs += (x + loaded * padded(COLUMNS),)

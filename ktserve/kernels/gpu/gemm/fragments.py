@@ -147,7 +147,9 @@ def fragment_product(
     for first in tl.range(0, CHUNKS, WARPS, num_stages=1):
         wanted = first + thread // 32
         chunk = wanted if CHUNKS % WARPS == 0 else tl.minimum(wanted, CHUNKS - 1)
-        groups, inputs, more = (), (), sums
+        groups: tl.tuple = ()
+        inputs: tl.tuple = ()
+        more = sums
         for n in tl.static_range(GROUPS):
             groups += (
                 load_group(matrix, rows, (4 * chunk + thread % 4) * GROUPS + n, COLUMNS, FORMAT),

@@ -144,7 +144,9 @@ def strip_product(
     if not EARLY:
         await_inputs()
     for first in tl.range(0, GROUPS, AT_ONCE * SPAN, num_stages=1):
-        group, words, inputs = first + tl.arange(0, SPAN)[:, None], (), ()
+        group = first + tl.arange(0, SPAN)[:, None]
+        words: tl.tuple = ()
+        inputs: tl.tuple = ()
         for n in tl.static_range(AT_ONCE):
             words += (load_group(matrix, rows, group + n * SPAN, COLUMNS, FORMAT),)
         if EARLY:

@@ -132,7 +132,7 @@ def multiply_tiled(
     heights = (*(matrix.shape.rows for matrix in matrices), *[0] * spare)
     grid = sum(-(-rows // tiling.rows) for rows in heights), -(-len(x) // tiling.tokens)
     _linear_by_tiles[grid](
-        *(tuple(matrix.data for matrix in [*matrices, *matrices[:1] * spare]), heights),
+        *(tuple(matrix.data for matrix in [*matrices, *[matrices[0]] * spare]), heights),
         *(codebooks_on(x.device), x, bias, out, len(x), shape.columns, out.stride(0)),
         *(shape.format.name, tiling),
         **tiling.options,

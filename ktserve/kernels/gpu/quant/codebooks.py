@@ -22,7 +22,10 @@ NIBBLE_WORDS = {
 
 # The array begins with values that must come from a load (gemm/operands.py): the words 0 to 31,
 # and then its own address.
-_TABLES = {"range": np.arange(32, dtype=np.int32).view(np.uint8), "address": np.zeros(128)}
+_TABLES: dict[str, np.ndarray] = {
+    "range": np.arange(32, dtype=np.int32).view(np.uint8),
+    "address": np.zeros(128),
+}
 _TABLES |= {name: codebook(name) for name in CODEBOOKS}
 _SIZES = (table.size // 4 for table in _TABLES.values())
 STARTS = dict(zip(_TABLES, itertools.accumulate(_SIZES, initial=0), strict=False))
