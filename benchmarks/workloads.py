@@ -184,7 +184,7 @@ _FAMILIES = {
         [Side(f"{_OFFLOADED} {_cache(1500, 0.7)}")],
         [_START, _DECODE, _FOUR, *_PREFILLS, *_AT_32K, _RESUME],
     ),
-    "flash-next": _sparse("Qwen3.8-Flash-Next, 12 layers", 26, 980, 0.8),
+    "flash-next": _sparse("Qwen3.8-Flash-Next, 8 layers", 26, 655, 0.8),
     # llama.cpp refuses a cache as small as ours, so it gets 1.7 times as much.
     "glm-5.3": _sparse("GLM-5.3, 4 layers", 3, 450, 0.9),
     "glm-5.3-flash": _sparse("GLM-5.3-Flash, 4 layers", 21, 1230, 0.85),

@@ -148,10 +148,13 @@ def test_a_wrong_table_of_experts_is_refused(monkeypatch, saved, tmp_path, row):
 def test_the_real_model_fits_24_and_192_gib_at_128k(command):
     machine = ["--assume_gpus", 24, "--assume_ram", 192, "--assume_ram_speed", 100]
     config = DATA / "next/configs/DeepSeek-V4-Flash.json"
-    text, failure = command("plan", config, "--json", *machine, "--max_model_len", 131072)
-    assert failure is None
-    report = json.loads(text)
-    assert report["context_tokens"] == 131072
+    # With its MTP head, and then without.
+    for speculation in ("auto", "off"):
+        flags = ["--max_model_len", 131072, "--speculation", speculation]
+        text, failure = command("plan", config, "--json", *machine, *flags)
+        assert failure is None
+        report = json.loads(text)
+        assert report["context_tokens"] == 131072
     # 43 layers of 256 experts, at 4.25 bits.
     experts = 43 * 256 * 3 * 4096 * 2048 * 17 // 32
     assert experts < report["devices"]["cpu"]["weights"] < 1.01 * experts

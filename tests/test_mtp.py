@@ -237,7 +237,7 @@ def test_the_plan_counts_the_head_and_auto_gives_it_only_spare_memory(written, c
     matrices = [p for p in model.head.mtp_block.trunk.layers.parameters() if p.dim() > 1]
     assert more["weights"] >= sum(p.nbytes for p in (*matrices, model.head.eh_proj.weight))
     assert more["kv_cache"] == without.sizes("cpu")["kv_cache"] // 2
-    assert not planned(model, gpus=1).meta_model.speculation.is_on
+    assert planned(model, gpus=1).meta_model.speculation.head
 
     unused = without.budgets["cpu"].limit - sum(without.sizes("cpu").values())
     ram = (1 << 40) - int((unused - more["weights"] / 2) / 0.97)

@@ -46,7 +46,8 @@ def test_every_config_fits_one_gpu(plan, name):
 
 @needs_real_data
 def test_deepseek_v3_on_one_gpu(plan):
-    report = plan("DeepSeek-V3", "--cache_lens", 32768, "--assume_quant", "Q4_K_M")
+    flags = ["--cache_lens", 32768, "--assume_quant", "Q4_K_M", "--speculation", "off"]
+    report = plan("DeepSeek-V3", *flags)
     assert report["context_tokens"] == 32768
     assert report["devices"]["cuda:0"]["kv_cache"] == (32768 + 16) * 61 * 576 * 2
     # The published Q4_K_M files add up to 404 GB.
@@ -104,7 +105,7 @@ def test_ktransformers_rule_files(plan, name, caplog):
     config = next(config for start, config in CONFIG_OF_RULES.items() if name.startswith(start))
     rules = ["--optimize_config_path", DATA / f"rules/{name}.yaml", "--assume_quant", "Q4_K_M"]
     placed = places(plan(config, *rules, gpus="2x96" if "multi-gpu" in name else "24"))
-    assert {operator for operator, _ in placed.values()} <= set(operators.__all__)
+    assert {operator for operator, _ in placed.values()} <= {*operators.__all__, "MtpHead"}
     assert placed["model.embed_tokens"] == ("Embedding", "cpu")
     expected = {"model.layers.3.mlp.experts": "cpu", "model.layers.3.self_attn": "cuda:0"}
     if "multi-gpu" in name:

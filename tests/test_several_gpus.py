@@ -1,6 +1,7 @@
 """Several GPUs. Fake tensors on eight devices catch a value that reaches the wrong one."""
 
 import dataclasses
+import functools
 import random
 
 import pytest
@@ -38,7 +39,7 @@ class FakeGpu:
     def __init__(self, name):
         self.device = torch.device(name.replace("cuda", "meta"))
         self.finish_loading = self.load_experts = self.add_layer = lambda _: None
-        self.store = self
+        self.store, self.beside = self, functools.cache
         self.load_matrix_in_ram = self.load_matrix
         shapes = {
             "embed": lambda table, ids, _: (len(ids), table.shape.columns),

@@ -127,7 +127,7 @@ def test_a_selection_passes_through_a_stage_that_only_shares_it(monkeypatch, tmp
 
 
 def test_the_cpu_shares_what_a_gpu_chose(monkeypatch, tmp_path, caplog):
-    monkeypatch.setattr("ktserve.kernels.gpu.attention.mla._SPLITS", 2)
+    monkeypatch.setattr("ktserve.kernels.gpu.attention.mla._MOST_SPLITS", 2)
     model = models.write_tiny_safetensors(tmp_path, "glm-dsa", index_topk=2)
     trunk = rule("^model$", "cuda", f"{ALIAS}models.KDeepseekV2Model", transfer_map={1: "cpu"})
     (rules := tmp_path / "rules.yaml").write_text(trunk)
@@ -223,4 +223,6 @@ def test_64k_tokens_fit(command, config, vram, layers, indexers):
     flags += ["--assume_quant", "Q4_K_M", "--max_model_len", 65536]
     report = json.loads(command("plan", DATA / f"{config}.json", *flags)[0])
     assert (report["context_tokens"], report["experts_on_disk"]) == (65536, 0)
-    assert report["devices"]["cuda:0"]["kv_cache"] == 65552 * 2 * (layers * 576 + indexers * 128)
+    # The MTP head is one more layer, with an indexer of its own.
+    widths = (layers + 1) * 576 + (indexers + 1) * 128
+    assert report["devices"]["cuda:0"]["kv_cache"] == 65552 * 2 * widths

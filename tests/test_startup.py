@@ -168,7 +168,9 @@ def plan_for(model, free_ram=8 << 30, gpus=(), **flags):
 def test_sizes_shrink_to_the_memory_there_is(tiny_gguf, caplog):
     reserve = GPU_RESERVE / 1e9
     plan = plan_for(tiny_gguf, gpus=[24 << 30], gpu_memory_gb=reserve + 0.1, cache_lens=10**9)
-    assert 0 <= plan.budgets["cuda:0"].limit - sum(plan.sizes("cuda:0").values()) < 2 << 20
+    unused = plan.budgets["cuda:0"].limit - sum(plan.sizes("cuda:0").values())
+    longer = plan.chosen._replace(chunk_tokens=plan.chunk_tokens + 256)
+    assert 0 <= unused < plan.costs.workspace("cuda:0", longer) - plan.sizes("cuda:0")["workspace"]
     assert plan.chunk_tokens < 8192
     assert "--cache_lens 1000000000 does not fit" in caplog.text
     with pytest.raises(StartupError, match="more memory on cuda:0"):

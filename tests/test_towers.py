@@ -332,7 +332,8 @@ def test_a_tower_that_fails_at_start_up_leaves_an_engine_and_its_experts(
 
     spoiled = []
     monkeypatch.setattr(Encoder, "encode", spoil)
-    served = Served(monkeypatch, model := written("qwen3-vl"), "gpu", use_cuda_graph=False)
+    flags = {"use_cuda_graph": False, "gpu_experts": 3}
+    served = Served(monkeypatch, model := written("qwen3-vl"), "gpu", **flags)
     assert "Images are not served, as the vision tower failed: no room" in caplog.text
     [[refused]] = served.serve(two_images(model))
     assert served.engine.limits.sight is None and "failed at start-up" in refused.error
