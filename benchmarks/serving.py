@@ -40,7 +40,9 @@ def _best_peer_threads(arguments: argparse.Namespace, case: Case) -> int:
             return max(jobs.run(server, Job("", "decode", 8, 32), n).figure for n in range(3))
 
     most = arguments.threads
-    return max(sorted({most, max(1, most - 1), max(1, most * 3 // 4)}), key=rate)
+    counts = sorted({most, max(1, most - 1), max(1, most * 3 // 4)})
+    # Each twice, as one slow spell of the machine would leave the peer with the wrong count.
+    return max(counts + counts, key=rate)
 
 
 def _contenders(arguments: argparse.Namespace, case: Case) -> list[Contender]:

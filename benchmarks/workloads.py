@@ -158,7 +158,8 @@ def _sparse(name: str, experts: int, cache_mib: int, skew: float) -> Case:
 
     llama.cpp gets the same cache, and whatever its batches then take.
     """
-    peer = f"{_ON_GPU} -np 1 -c 9216 -cmoe -b 8192 -ub 8192 {_cache(cache_mib, 0.7)}"
+    peer = f"{_ON_GPU} -np 1 -c 9216 -cmoe -b 8192 -ub 8192"
+    peer += f" {_cache(cache_mib, 0.7)}" if cache_mib else ""
     return Case(
         name,
         f"--gpu_experts {experts} --max_batch_size 4 --cache_lens 66560",
@@ -185,8 +186,8 @@ _FAMILIES = {
         [_START, _DECODE, _FOUR, *_PREFILLS, *_AT_32K, _RESUME],
     ),
     "flash-next": _sparse("Qwen3.8-Flash-Next, 8 layers", 26, 655, 0.8),
-    # llama.cpp refuses a cache as small as ours, so it gets 1.7 times as much.
-    "glm-5.3": _sparse("GLM-5.3, 4 layers", 3, 450, 0.9),
+    # llama.cpp refuses a cache as small as our 265 MiB, and one of 450 too.
+    "glm-5.3": _sparse("GLM-5.3, 4 layers", 3, 0, 0.9),
     "glm-5.3-flash": _sparse("GLM-5.3-Flash, 4 layers", 21, 1230, 0.85),
     "deepseek-v4": _sparse("DeepSeek-V4-Flash, 4 layers", 21, 1075, 0.85),
 }
