@@ -62,7 +62,7 @@ SECTIONS = {
         Row("max_new_tokens N", "the limit for requests that set none", "the rest of the context"),
         Row("max_batch_size N", "requests that run together; the others wait", is_common=True),
         Row("chunk_size N", "the most prompt tokens in a step", "8192 with a GPU, 512 without"),
-        Row("speculation KIND", "mtp, ngram (lookup) or off; auto is both, but off with a GPU"),
+        Row("speculation KIND", "mtp, ngram (lookup) or off; auto is both"),
         Row("kv_cache_dtype TYPE", "int8 or int4 saves memory, at a cost in accuracy"),
     ],
     "Images": [
