@@ -43,7 +43,6 @@ class Batch:
     other_groups: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
     shifted_rows: torch.Tensor | None = None  # Of the table of angles; None means `positions`.
     images: ImageRows | None = None  # Never in a step that is replayed.
-    has_drafts: bool = False  # Whether it may have some, now or in a replay.
     keys_only: bool = False  # Nothing reads a mixer's output, so it need only fill its cache.
     _views: dict[int, "Batch"] = field(default_factory=dict, init=False)
     _copies: dict[torch.device, "Batch"] = field(default_factory=dict, init=False)
