@@ -157,8 +157,8 @@ def _multiply_splits(
         for part in tl.static_range(STEP // WIDTH):
             index = step * (STEP // WIDTH) + part
             at, x = index * block_words(FORMAT), tl.load(inputs + index * 16 * WIDTH)
-            across = (by_row + at)[None, :], 0, member[None, :] % 16, None
-            down = (by_row + at)[:, None], 0, member[:, None] % 16, None
+            across = (by_row + at)[None, :], 0, member[None, :] % 16, strips
+            down = (by_row + at)[:, None], 0, member[:, None] % 16, strips
             weights = _weights(by_strip + at, across, FORMAT, x.dtype)
             total += _factor(down, FORMAT) * tl.dot(weights, x)
     row = first + member[:, None]
