@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from ktserve.kernels.gpu.gemm.strips import add_parts, load_group
+from ktserve.kernels.gpu.gemm.tilings import is_exact
 from ktserve.kernels.gpu.launch import zero_after_loads
 from ktserve.kernels.gpu.quant.fields import INTERPRETED, as_float, pick_bytes
 from ktserve.kernels.gpu.quant.formats import (
@@ -27,8 +28,7 @@ CHUNK = 128
 
 
 def covers(shape: MatrixShape) -> bool:
-    """F16 and F32 weights would lose bits as bfloat16."""
-    return shape.format.name not in ("F16", "F32")
+    return not is_exact(shape)
 
 
 def new_shuffled(like: torch.Tensor, tokens: int, columns: int) -> torch.Tensor:

@@ -11,8 +11,8 @@ from ktserve.kernels.gpu.gemm import fragment_linear, fragments, strips, tiles, 
 from ktserve.kernels.gpu.quant.codebooks import codebooks_on
 from ktserve.kernels.gpu.quant.formats import strip_at, weight_tile
 from ktserve.kernels.matrices import Matrix
+from ktserve.kernels.sizes import MOST_CAPTURED_TOKENS
 
-_MOST_FRAGMENT_TOKENS = 64
 _MOST_STRIP_TOKENS = 8
 # Strips read the weights again for each token. This much takes as long as another kernel's start.
 _FRAGMENTS_START_BYTES = 8 << 20
@@ -60,7 +60,7 @@ def _fastest(matrices: Sequence[Matrix], tokens: int) -> Multiply:
 def linear(matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
     tokens, end = len(x), 0
     out = x.new_empty(tokens, sum(matrix.shape.rows for matrix in matrices))
-    if tokens > _MOST_FRAGMENT_TOKENS:
+    if tokens > MOST_CAPTURED_TOKENS:
         tiles.multiply(matrices, bias, x, out)
         return out
     for _, alike in itertools.groupby(matrices, lambda m: tokens == 1 or fragments.covers(m.shape)):
