@@ -34,12 +34,13 @@ void bind_streams(nb::module_& m) {
         [](Streams streams, uintptr_t inputs, std::array<Norm, 3> norms, uintptr_t out) {
           return Call{[=](Context& c) { add_by_keys(c, streams, at(inputs), norms, at(out)); }};
         });
-  m.def("read_rows", [](std::vector<std::shared_ptr<WeightFile>> files, uintptr_t file_numbers,
-                        uintptr_t offsets, uintptr_t out, int rows, size_t row_bytes) {
-    return Call{[=](Context& c) {
-      read_rows(c, files, at(file_numbers), at(offsets), rows, row_bytes, at(out));
-    }};
-  });
+  nb::class_<FileTable>(m, "FileTable")
+      .def(
+          nb::init<std::vector<Extent>, std::vector<int64_t>, Matrix, std::vector<float>, float>());
+  m.def("look_up_rows",
+        [](std::shared_ptr<FileTable> table, uintptr_t ids, int count, uintptr_t out) {
+          return Call{[=](Context& c) { look_up_rows(c, *table, at(ids), count, at(out)); }};
+        });
   m.def("scaled_silu", [](Rows x, float scale, int tokens, int width, uintptr_t out) {
     return Call{[=](Context& c) { scaled_silu(c, x, scale, tokens, width, at(out)); }};
   });

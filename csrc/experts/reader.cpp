@@ -62,8 +62,14 @@ const uint8_t* WeightFile::read(uint64_t offset, size_t bytes) const {
   thread_local Buffer<uint8_t> buffer;
   // A huge page is aligned, and the disk fills it in one piece.
   uint8_t* start = buffer.reserve(std::max(whole, kHugePage));
-  for (size_t done = 0; done < skew + bytes;) {
-    const ssize_t count = pread(descriptor_, start + done, whole - done, offset - skew + done);
+  read_unchecked(offset - skew, skew + bytes, whole, start);
+  check_unchanged();
+  return start + skew;
+}
+
+void WeightFile::read_unchecked(uint64_t offset, size_t least, size_t most, uint8_t* to) const {
+  for (size_t done = 0; done < least;) {
+    const ssize_t count = pread(descriptor_, to + done, most - done, offset + done);
     if (count > 0) {
       done += count;
     } else if (const int error = count ? errno : ENODATA; error != EINTR) {
@@ -71,8 +77,6 @@ const uint8_t* WeightFile::read(uint64_t offset, size_t bytes) const {
       fail(error);
     }
   }
-  check_unchanged();
-  return start + skew;
 }
 
 Reader::~Reader() {

@@ -31,6 +31,8 @@ class WeightFile {
 
   // The bytes last until the thread's next call.
   const uint8_t* read(uint64_t offset, size_t bytes) const;
+  // Reads from `least` to `most` bytes. They count only once check_unchanged has passed.
+  void read_unchecked(uint64_t offset, size_t least, size_t most, uint8_t* to) const;
   // Starts bringing the bytes into the page cache.
   void will_read(uint64_t offset, size_t bytes) const;
   void check_unchanged() const;

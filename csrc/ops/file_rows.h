@@ -1,16 +1,25 @@
 // Scattered rows of a table that stays in its files.
 #pragma once
 
-#include <span>
-
 #include "experts/reader.h"
 #include "runtime/context.h"
 
 namespace kt {
 
-// Row r of `out` is the `row_bytes` at offsets[r] in files[file_numbers[r]].
-void read_rows(Context& context, std::span<const std::shared_ptr<WeightFile>> files,
-               const int64_t* file_numbers, const int64_t* offsets, int rows, size_t row_bytes,
-               uint8_t* out);
+struct FileTable {
+  // Each shard has the rows from its first up to the next one's.
+  std::vector<Extent> shards;
+  std::vector<int64_t> first_rows;
+  Matrix shape;
+  // What each byte stands for, if the table has a byte for each value. Its format is then unused.
+  std::vector<float> byte_values;
+  float scale;
+
+  size_t row_bytes() const { return byte_values.empty() ? shape.row_bytes() : shape.columns; }
+};
+
+// Row r of `out` is the table's row ids[r], as floats.
+void look_up_rows(Context& context, const FileTable& table, const int64_t* ids, int count,
+                  float* out);
 
 }  // namespace kt

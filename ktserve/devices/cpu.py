@@ -85,7 +85,7 @@ class CpuDevice:
         releases_pages: bool = False,
         nodes: int = 1,
     ) -> None:
-        self.context = native.Context(isa, list(cpus), nodes)
+        self.isa, self.context = isa, native.Context(isa, list(cpus), nodes)
         self.leader_cpu = cpus[0]
         # A matrix is split between nodes, in parts that can be smaller than a huge page.
         self.wants_huge_pages = nodes == 1

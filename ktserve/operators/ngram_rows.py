@@ -1,5 +1,6 @@
 """Reads the rows of an n-gram table that a step needs. The table itself stays on disk."""
 
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ import torch
 from ktserve.devices.cpu import CpuDevice
 from ktserve.errors import StartupError
 from ktserve.kernels.cpu.extension import native
-from ktserve.kernels.matrices import Matrix, MatrixShape
+from ktserve.weights.decoding import E4M3
 from ktserve.weights.file_pages import file_offset
 from ktserve.weights.ngrams import SCALED_FP8, NgramTable
-from ktserve.weights.tensors import StoredTensor
+
+# So few do not wait for the pool, which may be running an earlier layer's experts.
+_MOST_ROWS_ALONE = 128
 
 
 def _open(path: Path) -> Any:
@@ -30,31 +33,22 @@ class RowReader:
     """Unlike a mapping, reads report a failing disk or a changed file as an error."""
 
     def __init__(self, table: NgramTable, cpu: CpuDevice) -> None:
-        self._cpu, self._first = cpu, table.shards[0]
-        opened = {path: _open(path) for path in {shard.file for shard in table.shards}}
-        self._files = [opened[shard.file] for shard in table.shards]
-        self._first_rows = np.cumsum([0, *(shard.rows for shard in table.shards[:-1])])
-        self._offsets = np.array([file_offset(shard) for shard in table.shards], dtype=np.int64)
-        self._scale = float(table.scale.to_floats()[0]) if table.scale else 1.0
+        self._pool, self._alone = cpu.context, native.Context(cpu.isa, [-1], 1)
+        shards, first = table.shards, table.shards[0]
+        opened = {path: _open(path) for path in {shard.file for shard in shards}}
+        self.columns, is_fp8 = first.columns, first.format_name == SCALED_FP8
+        self._table = native.FileTable(
+            [native.Extent(opened[shard.file], file_offset(shard)) for shard in shards],
+            list(itertools.accumulate((shard.rows for shard in shards[:-1]), initial=0)),
+            native.Matrix(0, "F32" if is_fp8 else first.format_name, 1, first.columns, False),
+            E4M3.tolist() if is_fp8 else [],
+            float(table.scale.to_floats()[0]) if table.scale else 1.0,
+        )
 
-    def read(self, rows: np.ndarray) -> torch.Tensor:
+    def read(self, rows: np.ndarray, pinned: bool = False) -> torch.Tensor:
         """float32 [rows, columns]."""
-        distinct, order = np.unique(rows, return_inverse=True)
-        first, blocks, ids = self._first, self._read_blocks(distinct), torch.from_numpy(order)
-        if first.format_name == SCALED_FP8:
-            return torch.from_numpy(blocks)[ids].view(torch.float8_e4m3fn).float().mul_(self._scale)
-        size = (len(blocks), first.columns)
-        stored = StoredTensor(first.name, first.file, first.format_name, size, blocks)
-        shape = MatrixShape.of(stored)
-        matrix = Matrix(shape, torch.empty(shape.bytes, dtype=torch.uint8))
-        self._cpu.interleave(stored, matrix.data)
-        return self._cpu.embed(matrix, ids.int(), self._scale)
-
-    def _read_blocks(self, rows: np.ndarray) -> np.ndarray:
-        row_bytes = self._first.mapped.shape[1]
-        shards = np.searchsorted(self._first_rows, rows, side="right") - 1
-        offsets = self._offsets[shards] + (rows - self._first_rows[shards]) * row_bytes
-        blocks = np.empty((len(rows), row_bytes), np.uint8)
-        addresses = (array.ctypes.data for array in (shards, offsets, blocks))
-        self._cpu.context.run(native.read_rows(self._files, *addresses, *blocks.shape))
-        return blocks
+        ids = np.ascontiguousarray(rows, np.int64)
+        out = torch.empty(len(ids), self.columns, dtype=torch.float32, pin_memory=pinned)
+        context = self._alone if len(ids) <= _MOST_ROWS_ALONE else self._pool
+        context.run(native.look_up_rows(self._table, ids.ctypes.data, len(ids), out.data_ptr()))
+        return out

@@ -1,5 +1,7 @@
 """Adds embeddings of the last few tokens to the residual streams (PLE)."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
+
 import numpy as np
 import torch
 
@@ -16,7 +18,7 @@ _NORMS = ("norm_key", "norm_query", "norm_conv")
 
 
 class NgramMixer(Mixer):
-    """The host hashes a step's tokens and reads their rows, by `fetch`, before the step runs."""
+    """The host hashes a step's tokens and reads their rows, by `fetch`, before this layer runs."""
 
     replayable = True
     absorbed = ("ple_embedding", "conv1d", *_NORMS)
@@ -45,23 +47,28 @@ class NgramMixer(Mixer):
         # A graph finds its rows here. Those of a longer step are held only until it reads them.
         shape = (MOST_CAPTURED_TOKENS, self.key_proj.in_features)
         self._fixed_rows = self.kernels.zeros(shape, torch.float32)
-        self._long_rows: list[torch.Tensor] = []
+        self._long_rows: list[Future[torch.Tensor]] = []
+        self._thread = ThreadPoolExecutor(1, "ngrams")
 
     def state_tensors(self) -> list[torch.Tensor]:
         return [self.convolution.histories]
 
     def fetch(self, ngrams: np.ndarray) -> None:
         """Takes what NgramHash.rows does, for each token of the next step."""
-        rows = self._reader.read(self.hash.rows(ngrams).ravel()).view(len(ngrams), -1)
-        if len(rows) <= len(self._fixed_rows):
-            self._fixed_rows[: len(rows)] = rows
+        if len(ngrams) <= len(self._fixed_rows):
+            self._fixed_rows[: len(ngrams)].copy_(self._read(ngrams), non_blocking=True)
         else:
-            self._long_rows = [rows.to(self.kernels.device)]
+            self._long_rows = [self._thread.submit(self._read, ngrams)]
+
+    def _read(self, ngrams: np.ndarray) -> torch.Tensor:
+        rows = self.hash.rows(ngrams).ravel()
+        return self._reader.read(rows, pinned=self._fixed_rows.is_cuda).view(len(ngrams), -1)
 
     def forward(self, streams: torch.Tensor, batch: Batch) -> None:
         """`streams` are on its device, and are changed in place."""
-        is_long = len(streams) > len(self._fixed_rows)
-        rows = self._long_rows.pop() if is_long else self._fixed_rows[: len(streams)]
+        rows = self._fixed_rows[: len(streams)]
+        if len(rows) < len(streams):
+            rows = self._long_rows.pop().result().to(rows.device, non_blocking=True)
         gated = self.kernels.streams.add_by_keys(streams, self._project(rows), self.norms)
         mixed = self.kernels.convolve(self.convolution, batch.to(rows.device), gated.flatten(1))
         self.kernels.add_gated(streams.flatten(1), mixed, None)

@@ -226,11 +226,8 @@ def log_plan(plan: Plan) -> None:
         if spare := plan.workspace(device).spare:
             log.info("Up to %s of that workspace cache experts between prompts", gibibytes(spare))
     for table in plan.meta_model.checkpoint.ngram_tables.values():
-        overlap = ", so overlap scheduling is off" * (len(plan.budgets) > 1)
-        log.info(
-            "The n-gram table (%s) stays on disk: the host reads each step's rows%s",
-            *(gibibytes(table.bytes), overlap),
-        )
+        table_size = gibibytes(table.bytes)
+        log.info("The n-gram table (%s) stays on disk: the host reads each step's rows", table_size)
     log.info("Context: %d tokens, in chunks of %d", plan.context_tokens, plan.chunk_tokens)
     if plan.images:
         log.info("%s", plan.images.describe())
