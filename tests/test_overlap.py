@@ -21,17 +21,17 @@ class Switch:
         engine, runner = self.llm._engine, self.llm._engine._runner
         assert runner.overlaps == (device == "gpu")
         monkeypatch.setattr(Runner, "overlaps", property(lambda _: self.is_on))
-        begin = runner._begin
+        begin = runner.feed.begin
 
         def begin_and_fill(*args, **kwargs):
             self.steps_ahead += len(engine._running)
             packed = begin(*args, **kwargs)
             if device == "cpu":
-                ids = runner._inputs[engine.model.kernels].batch(packed).token_ids
-                ids[ids < 0] = runner._sampled[-1 - ids[ids < 0]].clamp(min=0)
+                ids = runner.feed.batch(packed).token_ids
+                ids[ids < 0] = runner.feed.sampled[-1 - ids[ids < 0]].clamp(min=0)
             return packed
 
-        monkeypatch.setattr(runner, "_begin", begin_and_fill)
+        monkeypatch.setattr(runner.feed, "begin", begin_and_fill)
 
     def replies(self, is_on, options):
         self.is_on = is_on
@@ -70,6 +70,8 @@ def test_ngram_rows_wait_for_their_tokens(monkeypatch, tmp_path, device):
     options = [{"max_tokens": 8}]
     assert switch.replies(True, options) == switch.replies(False, options)
     assert switch.steps_ahead == 7
+    stages = switch.llm._engine._runner._stages
+    assert [stage.units.start for stage in stages.cut] == [0, 2] and stages.early == 1
     # A stream that is cancelled leaves a row without a token in the step ahead.
     engine, switch.is_on = switch.llm._engine, True
     engine.add(request(0, [1, 2], 9))

@@ -77,7 +77,7 @@ def test_gpu_against_cpu(monkeypatch, tmp_path, caplog, name, quantisation, chan
         done, logits = Watched(patch, model, "gpu", gpu_experts=2, **flags).run(prompt, 9)
     assert "eagerly" not in caplog.text
     cpu = Watched(monkeypatch, model, "cpu", **flags)
-    cpu.llm._engine._runner._graphs = None  # A replayed step's routers cannot be nudged.
+    cpu.llm._engine._runner.captured.graphs = None  # A replayed step's routers cannot be nudged.
 
     def error_of(count):
         def find_error():

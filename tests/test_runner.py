@@ -14,7 +14,7 @@ from ktserve.kvcache.sizes import SCRATCH
 from ktserve.loading import loader
 from ktserve.logs import Progress
 from ktserve.operators.base import Mixer
-from ktserve.runner import runner
+from ktserve.runner import captured, runner, start
 from ktserve.runner.graphs import bucket_sizes
 from ktserve.runner.trials import blank_step
 from tests import models
@@ -71,7 +71,7 @@ def test_buckets_cover_every_batch_with_little_padding(most):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["gpt-oss", "qwen3-next"])
 def test_padding_touches_only_the_scratch_page_and_slot(monkeypatch, tmp_path, family, device):
-    monkeypatch.setattr(runner, "bucket_sizes", lambda most: [most])
+    monkeypatch.setattr(captured, "bucket_sizes", lambda most: [most])
     model, prompts = tiny(tmp_path, family), [random_tokens(n, 20 + n) for n in range(2)]
     llm = Watched(monkeypatch, model, device, max_batch_size=6, gpu_experts=1).llm
     mixers = llm._engine.model.plan.meta_model.operators(Mixer)
@@ -103,39 +103,39 @@ def test_a_shrinking_batch_goes_through_every_bucket(monkeypatch, tmp_path, fami
 @pytest.fixture
 def dry_runner(monkeypatch, tiny_granite):
     """A GPU's runner that computes nothing, and the steps that it launched while it got ready."""
-    launched, try_largest = [], runner.Runner._try_largest_step
+    launched, try_largest = [], start._try_largest_step
 
     def launch(self, step, pipelined=False):
-        launched.append((self._graphs is not None, len(step.chunks), step.tokens))
+        launched.append((self.captured.graphs is not None, len(step.chunks), step.tokens))
         return list
 
     def decode(self, stage, batch, x, is_decode):
         return torch.full((len(x), models.VOCABULARY), float(len(x)), device=x.device)
 
-    monkeypatch.setattr(runner, "MOST_CAPTURED_TOKENS", 12)
-    monkeypatch.setattr(runner, "check_kernels", lambda *_: None)
+    monkeypatch.setattr(captured, "MOST_CAPTURED_TOKENS", 12)
+    monkeypatch.setattr(start, "check_kernels", lambda *_: None)
     monkeypatch.setattr(runner.Runner, "launch", launch)
-    monkeypatch.setattr(runner.Runner, "_run_captured", decode)
-    monkeypatch.setattr(runner.Runner, "_run_padded", lambda *_: None)
+    monkeypatch.setattr(captured.CapturedSteps, "_run_captured", decode)
+    monkeypatch.setattr(captured.CapturedSteps, "_run_padded", lambda *_: None)
     flags = {"max_batch_size": 13, "chunk_size": 100, "max_model_len": 48}
     model = Watched(monkeypatch, tiny_granite, "gpu", **flags).llm._engine.model
-    monkeypatch.setattr(runner.Runner, "_try_largest_step", try_largest)
+    monkeypatch.setattr(start, "_try_largest_step", try_largest)
     ready = runner.Runner(model)
-    ready.prepare(Progress())
+    start.prepare(ready, Progress())
     return ready, launched
 
 
 @torch.inference_mode()
 def test_graphs_share_one_output(dry_runner):
-    graphs = dry_runner[0]._graphs
-    large, small = graphs.replay(12), graphs.replay(graphs.bucket_for(9))
+    graphs = dry_runner[0].captured.graphs
+    large, small = graphs.start(12)(), graphs.start(graphs.bucket_for(9))()
     assert (large.data_ptr(), large[:, 0].tolist()) == (small.data_ptr(), [10] * 10 + [12] * 2)
 
 
 def test_a_step_too_large_for_a_graph_is_logged_once(dry_runner, caplog):
     ready, _ = dry_runner
-    steps = [blank_step(ready._model.plan, [1] * rows) for rows in (12, 13, 13)]
-    assert list(map(ready._bucket_for, steps)) == [12, None, None]
+    steps = [blank_step(ready.model.plan, [1] * rows) for rows in (12, 13, 13)]
+    assert list(map(ready.captured.bucket_for, steps)) == [12, None, None]
     assert caplog.text.count("A step of 13 streams is too large for a CUDA graph") == 1
 
 
@@ -158,7 +158,7 @@ def test_a_gpu_and_the_cpu_work_on_consecutive_chunks_at_once(monkeypatch, tmp_p
     flags = {"chunk_size": 17, "use_cuda_graph": False, "prefix_caching": False}
     engine, prompt = split_in_two(monkeypatch, model, **flags), random_tokens(0, 34)
     ready, meeting = engine.llm._engine._runner, threading.Barrier(2)
-    stages, run_stage = ready._model.stages, ready._run_stage
+    stages, run_stage = ready.model.stages, ready._stages.run
 
     def meet(stage, batch, x):
         # The GPU's second chunk and the CPU's first each wait for the other to have begun.
@@ -167,7 +167,7 @@ def test_a_gpu_and_the_cpu_work_on_consecutive_chunks_at_once(monkeypatch, tmp_p
             met.append(stage)
         return run_stage(stage, batch, x)
 
-    met, ready._run_stage = [], meet
+    met, ready._stages.run = [], meet
     done, logits = engine.run(prompt, 1)
     assert max(errors_against_transformers(model, prompt, done, logits)) < 5e-3
     ready._pipeline = None

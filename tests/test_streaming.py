@@ -33,6 +33,15 @@ def test_the_experts_copied_ahead_are_those_that_prompts_use(monkeypatch, withou
     assert [group.experts.tolist() for group in rig.hybrid.streamer._ahead] == [[7]]
 
 
+def test_a_long_step_starts_copying_before_its_first_layer(monkeypatch):
+    rig = Rig(monkeypatch, 0, SLOW_CPU)
+    expected = run_layer(rig, 0, [7]).cpu()
+    for resumed, ahead in ((True, []), (False, [[7]])):
+        rig.hybrid.begin_step(False, 2000, resumed)
+        assert [group.experts.tolist() for group in rig.hybrid.streamer._ahead] == ahead
+    assert expected.any() and torch.equal(run_layer(rig, 0, [7]).cpu(), expected)
+
+
 def test_a_short_prompt_takes_less_from_the_cache(monkeypatch, without_tiles):
     rig = Rig(monkeypatch, 3, SLOW_CPU)
     run_layer(rig, 0, [2])

@@ -176,7 +176,7 @@ def test_a_repeated_image_is_a_hit_and_another_is_not(monkeypatch, written):
     seen, other = model.picture(1, 5, 6), model.picture(2, 5, 6)
     served.check(model.request(0, 70, seen, 30))
     # Without the features that it kept, only the prefix cache can spare the tower.
-    served.engine._runner.images.tower._latest.clear()
+    served.engine._images.tower._latest.clear()
     [again] = served.check(model.request(1, 70, seen, 30))
     assert again[0].cached_tokens >= 112 and len(served.encoded) == 1
     for id, picture in enumerate([other, other.reshape(6 * model.token_side, -1, 3)], 2):
@@ -241,9 +241,9 @@ def test_an_image_whose_tokens_see_each_other_is_never_cut(monkeypatch, written)
 
 def test_text_after_an_image_is_replayed(monkeypatch, written):
     served = Served(monkeypatch, model := written("qwen3.5"), chunk_size=8, speculation="off")
-    graphs, replays = served.engine._runner._graphs, []
-    replay = graphs.replay
-    monkeypatch.setattr(graphs, "replay", lambda size: (replays.append(size), replay(size))[1])
+    graphs, replays = served.engine._runner.captured.graphs, []
+    replay = graphs.start
+    monkeypatch.setattr(graphs, "start", lambda size: (replays.append(size), replay(size))[1])
     served.check(model.request(0, 3, model.picture(0, 2, 3), count=12))
     assert len(replays) == 11
 
@@ -257,7 +257,7 @@ def test_an_mtp_head_rotates_as_the_model_does(monkeypatch, written, tmp_path):
     monkeypatch.setattr(HeadDrafter, "cost", 0.0)
     monkeypatch.setattr(RowCost, "of", lambda *_: 1.0)
     served = Served(monkeypatch, model, model_path=tmp_path, speculation="mtp", max_batch_size=1)
-    runner, shifts = served.engine._runner.mtp, set()
+    runner, shifts = served.engine._runner.feed.mtp, set()
     upload = runner._upload
 
     def watch(chunks):
@@ -313,7 +313,7 @@ def test_a_gpus_tower_borrows_from_the_expert_cache(monkeypatch, written):
         served.engine.model.runtime.hybrids.values(),
         model.request(0, model.picture(1, 2, 3)).images,
     )
-    tower, cache = served.engine._runner.images.tower, hybrid.cache
+    tower, cache = served.engine._images.tower, hybrid.cache
     cache.fill()
     table, memory = cache.table.clone(), cache.memory.clone()
     features = tower.features(image, bool)

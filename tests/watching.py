@@ -6,18 +6,19 @@ import torch
 
 from ktserve import LLM
 from ktserve.kernels.references import relative_error
-from ktserve.runner import draws, runner
+from ktserve.runner import draws, start
+from ktserve.runner.captured import CapturedSteps
 from tests.devices import HAS_GPU, use_device
 
 # Few graphs and no long warm-up: the interpreter is slow.
 SMALL = {"cache_lens": 512, "chunk_size": 64, "cpu_infer": 2}
-_capture = runner.Runner._capture_decode_steps
+_capture = CapturedSteps.capture
 
 
-def _capture_without_trials(self, progress):
+def _capture_without_trials(self, *args):
     """Each size's first run is there to compile its kernels."""
     with mock.patch.object(self, "_run_padded"):
-        _capture(self, progress)
+        _capture(self, *args)
 
 
 class Watched:
@@ -27,9 +28,9 @@ class Watched:
         use_device(monkeypatch, device)
         if device == "gpu" and not HAS_GPU:
             flags = {"chunk_size": 20, "max_batch_size": 2} | flags
-            monkeypatch.setattr(runner.Runner, "_warm_up", lambda *_: None)
-            monkeypatch.setattr(runner.Runner, "_try_largest_step", lambda *_: None)
-            monkeypatch.setattr(runner.Runner, "_capture_decode_steps", _capture_without_trials)
+            monkeypatch.setattr(start, "_warm_up", lambda *_: None)
+            monkeypatch.setattr(start, "_try_largest_step", lambda *_: None)
+            monkeypatch.setattr(CapturedSteps, "capture", _capture_without_trials)
         self.llm = LLM(**SMALL | {"model_path": model.folder} | model.flags | flags)
         self.logits = {}
         sample = draws.sample

@@ -24,6 +24,7 @@ from ktserve.runner.launched import Launched
 from ktserve.runner.logits_processors import Matchers
 from ktserve.runner.runner import Runner
 from ktserve.runner.speculation import make_speculator
+from ktserve.runner.start import prepare
 from ktserve.runner.trials import first_page_steps
 from ktserve.scheduler.requests import UNENFORCEABLE, Generate, Output
 from ktserve.scheduler.scheduler import Scheduler
@@ -47,7 +48,8 @@ class Engine:
         self._mover = Mover(mixers, self.store, cpu, optional=of_head) if self.store else None
         self._migration = stored.migration()
         self._runner = Runner(self.model)
-        self._runner.prepare(progress)
+        prepare(self._runner, progress)
+        self._images = self._runner.feed.images
         self.limits = self._find_limits()
         pools = plan.pool_pages, plan.state_slots
         least_stored_state = self._mover.least_stored_state if self._mover else 0
@@ -56,8 +58,8 @@ class Engine:
             plan.chunk_tokens,
             plan.sequences,
             steps_are_costly=self._runner.streams_experts,
-            speculator=make_speculator(self.model, self._runner.mtp),
-            short_steps=self._runner.short_steps,
+            speculator=make_speculator(self.model, self._runner.feed.mtp),
+            short_steps=self._runner.captured.short_steps,
             most_unpaused_tokens=self._runner.most_unpaused_tokens,
         )
         self._running: deque[tuple[Step, Launched]] = deque()  # Oldest first.
@@ -70,7 +72,7 @@ class Engine:
         plan = self.model.plan
         config, size = plan.meta_model.config, sum(b.matrices for b in plan.budgets.values())
         sizes = plan.context_tokens, config.vocab_size, config.model_type, size
-        if plan.images and not self._runner.images:
+        if plan.images and not self._images:
             return Ready(*sizes, None, "the vision tower failed at start-up; see the server's log")
         return Ready(*sizes, plan.images.sight if plan.images else None, plan.why_blind)
 
@@ -80,14 +82,14 @@ class Engine:
 
     def watch_towers(self, on_progress: Callable[[], object]) -> None:
         """An image can take minutes on the CPU. This is called many times meanwhile."""
-        if self._runner.images:
-            self._runner.images.tower.encoder.on_block = on_progress
+        if self._images:
+            self._images.tower.encoder.on_block = on_progress
 
     def add(self, request: Generate) -> None:
         try:
-            if request.images and not self._runner.images:
+            if request.images and not self._images:
                 raise ValueError(self.limits.why_blind)
-            request = self._runner.images.admit(request) if self._runner.images else request
+            request = self._images.admit(request) if self._images else request
         except ValueError as error:
             self._failures.append(Output(request.id, finish="error", error=str(error)))
             return
@@ -199,8 +201,7 @@ class Engine:
             self._wait_for_steps()
         if self._mover:
             self._mover.move(step.moves)
-        images = self._runner.images
-        failures = images.encode(step.chunks, self._wait_for_steps) if images else []
+        failures = self._images.encode(step.chunks, self._wait_for_steps) if self._images else []
         if step.chunks:
             launched = self._runner.launch(step, self._is_pipelining)
             if not (self._running or step.may_pause):

@@ -24,7 +24,7 @@ _MOST_POLLED_SECONDS = 0.03
 
 
 class CpuShare:
-    """Each layer calls `fetch`, `start`, `add_to` and `join`, in that order."""
+    """Each layer calls `make_room`, `fetch`, `start`, `add_to` and `join`, in that order."""
 
     def __init__(self, cpu: CpuDevice, device: torch.device, hidden: int) -> None:
         self._cpu, self._device = cpu, torch.get_device_module(device)
@@ -45,12 +45,15 @@ class CpuShare:
         with suppress(OSError, ValueError):
             os.sched_setaffinity(0, {self._cpu.leader_cpu})
 
-    def fetch(self, experts: ExpertLayer, x: torch.Tensor, weights: torch.Tensor) -> None:
-        """Does all that need not wait for the routing. A `start` may follow, or not."""
+    def make_room(self, x: torch.Tensor, weights: torch.Tensor) -> None:
+        """Whether or not the CPU gets a share, so that the largest step at start-up pays for it."""
         if not self._buffers or len(self._buffers[0]) < len(x):
             # The GPU may still be reading the old ones.
             self._device.synchronize()
             self._buffers = [pinned_zeros(t.shape, t.dtype, x.device) for t in (x, weights, x)]
+
+    def fetch(self, experts: ExpertLayer, x: torch.Tensor, weights: torch.Tensor) -> None:
+        """Does all that need not wait for the routing. A `start` may follow, or not."""
         host_x, host_weights, out = (buffer[: len(x)] for buffer in self._buffers)
         host_x.copy_(x, non_blocking=True)
         host_weights.copy_(weights, non_blocking=True)

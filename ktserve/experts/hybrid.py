@@ -20,7 +20,7 @@ from ktserve.experts.streaming import Streamer
 from ktserve.kernels.gpu.moe.decode import add_up
 from ktserve.kernels.gpu.moe.grouped import decode_terms
 from ktserve.kernels.gpu.moe.prefill import run_resident
-from ktserve.kernels.sizes import NO_WORKSPACE, Workspace, ring_bytes
+from ktserve.kernels.sizes import MOST_SHORT_TOKENS, NO_WORKSPACE, Workspace, ring_bytes
 from ktserve.logs import Progress, gibibytes, log
 
 # Refilling stalls the streams once, which a reply of a token or two would not repay.
@@ -91,7 +91,7 @@ class HybridExperts:
         self.streamer = Streamer(cpu, store, cache, rates)
         self.handoff = Handoff(cpu, store, cache, self._gpu.sizes, ram_addresses, fetch_counts)
 
-    def _begin_step(self, replayed: bool, tokens: int = 1) -> None:
+    def _begin_step(self, replayed: bool, tokens: int = 1, resumed: bool = False) -> None:
         if not (self.handoff and self.streamer):
             return
         self.streamer.give_back()
@@ -103,6 +103,8 @@ class HybridExperts:
             self.cache.refill(self.spare.memory)
         self.handoff.set_open(replayed)
         self.cache.age()
+        if tokens > MOST_SHORT_TOKENS and not (resumed or self._homes.uses_disk):
+            self.streamer.start(tokens)
 
     def lend(self, size: int) -> torch.Tensor | None:
         """VRAM that holds nothing until the next step, if the prefill ring is that large.

@@ -87,6 +87,12 @@ class Streamer:
             self._device.current_stream().wait_stream(self._copies)
             self._table, self._ahead = None, []
 
+    def start(self, tokens: int) -> None:
+        """Gives PCIe work before the first layer's routing is known. Nearly all will be used."""
+        self._plan_ahead(0, self._borrow(tokens), used=1, copied=self._layers[0].count)
+        for group in self._ahead:
+            self._copy(group)
+
     def run(
         self,
         layer: int,
@@ -97,6 +103,7 @@ class Streamer:
     ) -> torch.Tensor:
         """The host waits only for the routing. All that can be is launched before that wait."""
         experts, table = self._layers[layer], self._borrow(len(x))
+        self._cpu_share.make_room(x, weights)
         host_ids = ids.to("cpu", non_blocking=True)
         self._routed.record()
         fetch = partial(self._cpu_share.fetch, self._in_ram[layer], x, weights)
@@ -127,7 +134,8 @@ class Streamer:
             self._cpu_share.start(kept[routing])
         groups = groups + self._divide(layer, np.flatnonzero(missing))
         groups += self._divide(layer, on_disk, on_disk=True)
-        self._plan_ahead(layer + 1, table, counts, groups)
+        used = np.count_nonzero(counts) / len(counts)
+        self._plan_ahead(layer + 1, table, used, sum(len(group.experts) for group in groups))
         self._stream(work, groups, copied, counts)
         self._popularity[layer] += _POPULARITY_GAIN * (counts / len(x) - self._popularity[layer])
         if not len(on_cpu):
@@ -216,15 +224,13 @@ class Streamer:
         parts = (experts[first : first + step] for first in range(0, len(experts), step))
         return [_Group(next(self._ring), layer, part, on_disk) for part in parts]
 
-    def _plan_ahead(
-        self, layer: int, table: np.ndarray, counts: np.ndarray, before: list[_Group]
-    ) -> None:
-        """Goes by the counts and groups of the layer before."""
+    def _plan_ahead(self, layer: int, table: np.ndarray, used: float, copied: int) -> None:
+        """Goes by the layer before: the share of its experts that it used, and those it copied."""
         self._ahead_layer, self._ahead = layer, []
         # The last layer mostly runs on a few tokens only.
         if layer + 1 < len(self._layers):
-            size, used = self._layers[layer].shape.bytes, np.count_nonzero(counts) / len(counts)
-            count = self.balance.count_ahead(size, used, sum(len(g.experts) for g in before))
+            size = self._layers[layer].shape.bytes
+            count = self.balance.count_ahead(size, used, copied)
             count = min(count, self._borrowed * (self._segment_bytes // size))
             in_ram = np.flatnonzero((table[layer] == 0) & (self._store.slots(layer) >= 0))
             # The popular ones are the least likely to be wasted, and the dearest for the CPU.

@@ -7,7 +7,7 @@ import torch
 
 from ktserve.kernels.batch import Batch
 from ktserve.loading.loader import LoadedModel, Stage
-from ktserve.runner.shared_selections import SharedSelections
+from ktserve.runner.stages import Stages
 
 Replay = Callable[[], torch.Tensor]
 
@@ -20,6 +20,15 @@ def bucket_sizes(most: int) -> list[int]:
     return sizes
 
 
+def _replay_in_turn(
+    graphs: Sequence[tuple[torch.Tensor, Replay]], out: torch.Tensor
+) -> torch.Tensor:
+    for x, graph in graphs:
+        x.copy_(out)
+        out = graph()
+    return out
+
+
 class DecodeGraphs:
     """Each stage captures its own layers, for each of `sizes`.
 
@@ -30,55 +39,47 @@ class DecodeGraphs:
     def __init__(
         self,
         model: LoadedModel,
-        selections: SharedSelections,
+        stages: Stages,
         sizes: Sequence[int],
         run: Callable[[Stage, Batch, torch.Tensor], torch.Tensor],
         out_width: int,
     ) -> None:
-        self._stages, self._run, self.sizes = model.stages, run, list(sizes)
-        self._replays: dict[int, Replay] = {}
+        self._stages, self._run, self.sizes = stages.cut, run, list(sizes)
+        self._early = stages.early
+        # For each size, every stage's input and its graph.
+        self._replays: dict[int, list[tuple[torch.Tensor, Replay]]] = {}
         most, gpus = max(sizes, default=0), model.runtime.gpus.values()
 
         def buffer(stage: Stage, width: int) -> torch.Tensor:
             return torch.zeros(most, width, dtype=torch.float32, device=stage.kernels.device)
 
-        self._inputs = [
-            buffer(stage, model.trunk.width_before(stage.units[0]) + selections.columns(stage))
-            for stage in model.stages[1:]
-        ]
+        self._inputs = [buffer(stage, stages.input_width(stage)) for stage in stages.cut[1:]]
         widths = [x.shape[1] for x in self._inputs] + [out_width]
         # The CPU captures only its own kernels, which a copy is not.
         self._outputs = [
             buffer(stage, width) if stage.kernels in gpus else None
-            for stage, width in zip(model.stages, widths, strict=True)
+            for stage, width in zip(stages.cut, widths, strict=True)
         ]
 
     def bucket_for(self, rows: int) -> int | None:
         return min((size for size in self._replays if size >= rows), default=None)
 
-    def replay(self, size: int) -> torch.Tensor:
-        """The output of the step that was uploaded last."""
-        return self._replays[size]()
+    def start(self, size: int) -> Replay:
+        """Replays the early stages of the step that was uploaded last. The result does the rest."""
+        (_, first), *others = self._replays[size]
+        early, late = others[: self._early - 1], others[self._early - 1 :]
+        return partial(_replay_in_turn, late, _replay_in_turn(early, first()))
 
     def capture(self, batches: Sequence[Batch]) -> None:
         """Takes one batch for each stage."""
         size = batches[0].tokens
         inputs = [batches[0].token_ids, *(buffer[:size] for buffer in self._inputs)]
-        first, *others = (
-            stage.kernels.capture(partial(self._run_into, out, stage, batch, x))
+        self._replays[size] = [
+            (x, stage.kernels.capture(partial(self._run_into, out, stage, batch, x)))
             for stage, batch, x, out in zip(
                 self._stages, batches, inputs, self._outputs, strict=True
             )
-        )
-
-        def replay() -> torch.Tensor:
-            out = first()
-            for x, graph in zip(inputs[1:], others, strict=True):
-                x.copy_(out)
-                out = graph()
-            return out
-
-        self._replays[size] = replay
+        ]
 
     def _run_into(
         self, out: torch.Tensor | None, stage: Stage, batch: Batch, x: torch.Tensor

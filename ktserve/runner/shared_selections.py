@@ -4,12 +4,13 @@ It travels as more columns of the residual stream, so graphs and pipelines move 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.selection import Selection, Sparsity
-from ktserve.loading.loader import LoadedModel, Stage
+from ktserve.loading.loader import Stage
 from ktserve.operators import LatentAttention
 
 
@@ -28,8 +29,8 @@ def _shared_at(layers: Sequence[torch.nn.Module], first: int) -> Sparsity | None
 
 
 class SharedSelections:
-    def __init__(self, model: LoadedModel) -> None:
-        layers, starts = list(model.trunk.layers), (stage.units.start for stage in model.stages[1:])
+    def __init__(self, trunk: Any, stages: Sequence[Stage]) -> None:
+        layers, starts = list(trunk.layers), (stage.units.start for stage in stages[1:])
         self._before_unit = {unit: _shared_at(layers, unit - 1) for unit in starts}
 
     def columns(self, stage: Stage) -> int:
