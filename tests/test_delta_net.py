@@ -109,6 +109,14 @@ def test_rows_continue_earlier_rows(by_channel):
     assert delta_error(kernels, layer, texts, CHAINS) < EXACT
 
 
+def test_a_chain_goes_on_in_the_next_launch():
+    kernels = gpu_kernels()
+    layer = delta_layer(kernels, key_heads=1, heads=1)
+    rows = [token(0, at, 1 if at else -1, 1, 2 if at == 62 else -1) for at in range(66)]
+    steps = [rows, [token(0, 63, 2, 2), token(0, 66, 1, 1)]]
+    assert delta_error(kernels, layer, [random_inputs(layer, 0, 67)], steps) < EXACT
+
+
 @pytest.mark.parametrize("steps", [PROMPTS, CHAINS])
 def test_a_convolution_alone(kernels, steps):
     histories = kernels.zeros((SLOTS, 5, 48), torch.float32).fill_(torch.nan)

@@ -7,44 +7,17 @@ import triton.language as tl
 from ktserve.kernels.batch import Batch
 from ktserve.kernels.gpu.attention.state_slots import (
     CHAIN_ROWS,
-    follow,
-    is_slot,
     launches_of_rows,
+    link_rows,
     read_links,
     read_prompt,
-    starts_chain,
 )
-from ktserve.kernels.gpu.launch import StartsEarly, await_inputs
+from ktserve.kernels.gpu.launch import StartsEarly, await_briefly
 from ktserve.kernels.gpu.rowwise import silu
 from ktserve.kernels.layers import Convolution
 
 _PROMPT_TOKENS = 32
-_BLOCK = 128
-
-
-@triton.jit
-def load_taps(
-    rows: tl.tensor, exist: tl.tensor, COUNT: tl.constexpr, CHANNELS: tl.constexpr
-) -> tl.tuple:
-    taps: tl.tuple = ()
-    for tap in tl.static_range(COUNT):
-        taps += (tl.load(rows + tap * CHANNELS, exist, other=None if exist is None else 0.0),)
-    return taps
-
-
-@triton.jit
-def store_taps(rows: tl.tensor, taps: tl.tuple, wanted: tl.tensor, CHANNELS: tl.constexpr) -> None:
-    for tap in tl.static_range(len(taps)):
-        tl.store(rows + tap * CHANNELS, taps[tap], wanted)
-
-
-@triton.jit
-def slide(weights: tl.tuple, history: tl.tuple, x: tl.tensor) -> tl.tuple:
-    """One token's output, and the history after it."""
-    window, total = history + (x,), history[0] * weights[0]  # noqa: RUF005
-    for tap in tl.static_range(1, len(weights)):
-        total += window[tap] * weights[tap]
-    return silu(total), window[1:]
+_BLOCK, _ROW_BLOCK = 128, 32
 
 
 @triton.jit
@@ -54,7 +27,7 @@ def unit(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @StartsEarly
 @triton.jit(do_not_specialize=["rows"])
-def _convolve_chains(
+def _convolve_rows(
     x: tl.tensor,
     filter: tl.tensor,
     histories: tl.tensor,
@@ -64,27 +37,53 @@ def _convolve_chains(
     rows: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    UNIT_BLOCKS: tl.constexpr,
 ) -> None:
-    SLOT: tl.constexpr = (TAPS - 1) * CHANNELS
-    channel, row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
-    inside = channel < CHANNELS
-    weights = load_taps(filter + channel, inside, TAPS, CHANNELS)
-    await_inputs()
-    links, read = read_links(states, rows), tl.load(states + 4 * row).to(tl.int64)
-    if starts_chain(links, row, read):
-        own = histories + channel
-        exists = inside & is_slot(read, channel)
-        history = load_taps(own + read * SLOT, exists, TAPS - 1, CHANNELS)
-        while row < CHAIN_ROWS:
-            following, write, snapshot = follow(links, states, row)
-            mixed, history = slide(weights, history, tl.load(x + row * stride + channel, inside))
-            tl.store(out + row * CHANNELS + channel, mixed, inside)
-            if write >= 0:
-                store_taps(own + write * SLOT, history, inside, CHANNELS)
-            if snapshot >= 0:
-                store_taps(own + snapshot * SLOT, history, inside, CHANNELS)
-            row = following
+    """A program takes some channels of every row, so no other touches those of any history.
+
+    It reads the batch and the histories before it awaits its inputs, as both predate the step.
+    """
+    PAST: tl.constexpr = TAPS - 1
+    channel, row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.arange(0, ROWS)
+    inside, links = (row < rows)[:, None] & (channel < CHANNELS), read_links(states, rows, ROWS)
+    before, write = link_rows(links)
+    snapshot = tl.load(states + 4 * row + 2, row < rows, other=-1)
+    # Each input, the latest first, is an earlier row's or lies this deep in a chain's history.
+    source, depth = row, tl.zeros_like(row)
+    sources: tl.tuple = (row,)
+    remembered: tl.tuple = (0.0,)
+    for _ in tl.static_range(PAST):
+        earlier = tl.gather(before, source, 0)
+        source, depth = tl.where(earlier < 0, source, earlier), depth + (earlier < 0).to(tl.int32)
+        slot = tl.where(depth > 0, tl.gather(links[0], source, 0), -1)
+        at = ((slot + 1).to(tl.int64) * PAST - depth)[:, None] * CHANNELS + channel
+        remembered += (tl.load(histories + at, inside & (slot >= 0)[:, None], other=0.0),)
+        sources += (tl.where(depth > 0, -1, source),)
+    weights: tl.tuple = ()
+    for back in tl.static_range(TAPS):
+        weights += (tl.load(filter + (PAST - back) * CHANNELS + channel, channel < CHANNELS),)
+    await_briefly()
+    window: tl.tuple = ()
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for back in tl.static_range(TAPS):
+        of_row = sources[back][:, None]
+        window += (
+            tl.load(x + of_row * stride + channel, inside & (of_row >= 0), remembered[back]),
+        )
+        total += window[back] * weights[back]
+    total = silu(total)
+    if tl.program_id(0) < UNIT_BLOCKS:
+        total = unit(total, 1)
+    tl.store(out + row[:, None] * CHANNELS + channel, total, inside)
+    # A history that was read may be one that is written.
+    tl.debug_barrier()
+    for n in tl.static_range(2):
+        target = (write if n == 0 else snapshot).to(tl.int64)[:, None]
+        for back in tl.static_range(PAST):
+            at = ((target + 1) * PAST - 1 - back) * CHANNELS + channel
+            tl.store(histories + at, window[back], inside & (target >= 0))
 
 
 @triton.jit
@@ -169,19 +168,39 @@ def convolve_prompts(
     )
 
 
+def convolve_rows(
+    layer: Convolution,
+    batch: Batch,
+    rows: slice,
+    x: torch.Tensor,
+    out: torch.Tensor,
+    block: int = _ROW_BLOCK,
+    unit_blocks: int = 0,
+) -> None:
+    """The same for one launch of single tokens."""
+    (taps, channels), count = layer.filter.shape, rows.stop - rows.start
+    padded = next(size for size in (1, 8, CHAIN_ROWS.value) if size >= count)
+    # A step's later launches may read what its first wrote.
+    kernel = _convolve_rows.kernel if rows.start else _convolve_rows
+    kernel[(triton.cdiv(channels, block),)](
+        *(
+            x[rows],
+            layer.filter,
+            layer.histories,
+            batch.states[rows],
+            out[rows],
+            x.stride(0),
+            count,
+        ),
+        *(channels, taps, padded, block, unit_blocks),
+        num_warps=max(1, min(16, padded * block // 128)),
+    )
+
+
 def convolve(layer: Convolution, batch: Batch, x: torch.Tensor) -> torch.Tensor:
-    taps, channels = layer.filter.shape
-    out = x.new_empty(batch.tokens, channels)
+    out = x.new_empty(batch.tokens, layer.filter.shape[1])
     for rows in launches_of_rows(batch):
-        count = rows.stop - rows.start
-        _convolve_chains[triton.cdiv(channels, _BLOCK), count](
-            *(x[rows], layer.filter, layer.histories, batch.states[rows], out[rows]),
-            stride=x.stride(0),
-            rows=count,
-            CHANNELS=channels,
-            TAPS=taps,
-            BLOCK=_BLOCK,
-        )
+        convolve_rows(layer, batch, rows, x, out)
     if batch.sequences > batch.single_token_sequences:
         convolve_prompts(layer, batch, x, out)
     return out

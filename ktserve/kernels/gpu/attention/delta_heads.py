@@ -6,8 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ktserve.kernels.gpu.launch import StartsEarly, await_briefly
 from ktserve.kernels.gpu.rowwise import sigmoid, silu
 from ktserve.kernels.layers import DeltaLayer
+
+_GATED_HEADS = 16
 
 
 class DeltaInputs(NamedTuple):
@@ -48,15 +51,40 @@ def log_decay(a: tl.tensor, rate: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
     return result
 
 
-@triton.jit
-def normalise_and_gate(
-    x: tl.tensor,
+@StartsEarly
+@triton.jit(do_not_specialize=["first_token"])
+def _gate(
+    results: tl.tensor,
     z: tl.tensor,
-    norm: tl.tuple,
-    KEY_DIM: tl.constexpr,
+    norm_weight: tl.tensor,
+    epsilon: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    z_stride: tl.tensor,
+    first_token: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
     SIGMOID: tl.constexpr,
-) -> tl.tensor:
-    """The rows of `x` are unit(q) . state: the scale of queries is folded into the epsilon."""
-    weight, epsilon = norm
-    x *= tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / x.shape[1] + epsilon * KEY_DIM)
-    return x * weight * (sigmoid(z) if SIGMOID else silu(z))
+    BLOCK: tl.constexpr,
+) -> None:
+    token, dim = first_token + tl.program_id(0).to(tl.int64), tl.arange(0, DIM)[None, :]
+    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    at, inside, weight = head * DIM + dim, head < HEADS, tl.load(norm_weight + dim)
+    await_briefly()
+    x = tl.load(results + token * stride + at, inside, other=0.0).to(tl.float32)
+    gates = tl.load(z + token * z_stride + at, inside, other=0.0)
+    x *= tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / DIM + epsilon) * weight
+    x *= sigmoid(gates) if SIGMOID else silu(gates)
+    tl.store(out + token * (HEADS * DIM) + at, x, inside)
+
+
+def normalise_and_gate(
+    layer: DeltaLayer, rows: range, mixed: torch.Tensor, z: torch.Tensor, out: torch.Tensor
+) -> None:
+    """`mixed` ends in unit(q) . state, so the scale of queries is folded into the epsilon."""
+    _, heads, key_dim, dim = layer.states.shape
+    _gate[len(rows), triton.cdiv(heads, _GATED_HEADS)](
+        *(mixed[:, -heads * dim :], z, layer.norm.weight, float(layer.norm.epsilon * key_dim), out),
+        *(mixed.stride(0), z.stride(0), rows.start, heads, dim, layer.sigmoid_gate, _GATED_HEADS),
+        num_warps=8,
+    )

@@ -23,7 +23,6 @@ from ktserve.kernels.layers import Convolution, DeltaLayer
 
 # Of products. The interpreter does not round them, so that tests there see any other error.
 _OPERANDS = torch.float32 if INTERPRETED else torch.float16
-_GATED_ROWS = 16
 _COLUMNS = 64
 
 
@@ -103,31 +102,6 @@ def _scan_chunks(
         tl.store(memory + tl.where(part == 0, snapshot, write) * SLOT, state)
 
 
-@triton.jit(do_not_specialize=["first_token"])
-def _gate_prompts(
-    results: tl.tensor,
-    z: tl.tensor,
-    norm_weight: tl.tensor,
-    epsilon: tl.tensor,
-    out: tl.tensor,
-    stride: tl.tensor,
-    z_stride: tl.tensor,
-    first_token: tl.tensor,
-    HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    DIM: tl.constexpr,
-    SIGMOID: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    token, dim = first_token + tl.program_id(0).to(tl.int64), tl.arange(0, DIM)[None, :]
-    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-    at, inside = head * DIM + dim, head < HEADS
-    x = tl.load(results + token * stride + at, inside, other=0.0).to(tl.float32)
-    gates = tl.load(z + token * z_stride + at, inside, other=0.0)
-    gated = normalise_and_gate(x, gates, (tl.load(norm_weight + dim), epsilon), KEY_DIM, SIGMOID)
-    tl.store(out + token * (HEADS * DIM) + at, gated, inside)
-
-
 def _apply_rule(layer: DeltaLayer, batch: Batch, inputs: DeltaInputs, mixed: torch.Tensor) -> None:
     (_, heads, key_dim, dim), singles = layer.states.shape, batch.single_token_sequences
     chunk, prompts = CHUNK.value, batch.sequences - singles
@@ -164,15 +138,5 @@ def prefill(layer: DeltaLayer, batch: Batch, inputs: DeltaInputs) -> torch.Tenso
     convolve_prompts(convolution, batch, inputs.qkv, mixed, key_dim, 2 * layer.key_heads)
     _apply_rule(layer, batch, inputs, mixed)
     out = inputs.qkv.new_empty(batch.tokens, heads * dim)
-    _gate_prompts[batch.tokens - singles, triton.cdiv(heads, _GATED_ROWS)](
-        *(mixed[:, -heads * dim :], inputs.z, layer.norm.weight, float(layer.norm.epsilon), out),
-        stride=mixed.stride(0),
-        z_stride=inputs.z.stride(0),
-        first_token=singles,
-        HEADS=heads,
-        KEY_DIM=key_dim,
-        DIM=dim,
-        SIGMOID=layer.sigmoid_gate,
-        ROWS=_GATED_ROWS,
-    )
+    normalise_and_gate(layer, range(singles, batch.tokens), mixed, inputs.z, out)
     return out

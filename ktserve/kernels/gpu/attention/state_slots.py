@@ -8,7 +8,7 @@ import triton.language as tl
 from ktserve.kernels.batch import Batch
 
 # One launch takes this many single tokens. A chain goes on in the next from the slot that it wrote.
-CHAIN_ROWS = tl.constexpr(256)
+CHAIN_ROWS = tl.constexpr(64)
 
 
 def launches_of_rows(batch: Batch) -> Iterator[slice]:
@@ -23,11 +23,24 @@ def is_slot(slot: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_links(states: tl.tensor, rows: tl.tensor) -> tl.tuple:
+def read_links(states: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr = CHAIN_ROWS) -> tl.tuple:
     """The slots that every row reads and writes."""
-    row = tl.arange(0, CHAIN_ROWS)
+    row = tl.arange(0, ROWS)
     reads = tl.load(states + 4 * row, row < rows, other=-1)
     return reads, tl.load(states + 4 * row + 1, row < rows, other=-1)
+
+
+@triton.jit
+def link_rows(links: tl.tuple) -> tl.tuple:
+    """For every row, the one that it continues, and its slot to write unless a later row does.
+
+    Each is -1 if there is none.
+    """
+    reads, writes = links
+    row, other = tl.arange(0, reads.shape[0])[:, None], tl.arange(0, reads.shape[0])[None, :]
+    before = tl.max(tl.where((other < row) & (writes[None, :] == reads[:, None]), other, -1), 1)
+    is_overwritten = (other > row) & (writes[None, :] == writes[:, None])
+    return before, tl.where(tl.max(is_overwritten.to(tl.int32), 1) > 0, -1, writes)
 
 
 @triton.jit
