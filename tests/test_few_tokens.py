@@ -39,6 +39,10 @@ def test_linear(format_name):
     assert linear_error([(format_name, 21)], 3, awkward_width(format_name, 650)) < 1
 
 
+def test_long_rows_take_the_most_warps():
+    assert linear_error([("Q4_K", 21)], 3, 4352) < 1
+
+
 @pytest.mark.parametrize("tokens", [9, 35])
 def test_matrices_side_by_side(tokens):
     assert linear_error([("Q6_K", 40), ("Q4_K", 7), ("Q6_K", 16)], tokens, 1280) < 1

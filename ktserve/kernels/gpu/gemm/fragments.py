@@ -1,7 +1,7 @@
 """Products of a few tokens on tensor cores, with each weight read and unpacked once.
 
-A thread unpacks 32 columns of four rows, as in strips.py. Its values are then named as the rows and
-columns that it holds in an mma fragment, so none has to change threads. A warp covers two strips
+A thread unpacks 32 columns of two or four rows. Its values are then named as the rows and columns
+that it holds in an mma fragment, so none has to change threads. A warp covers one or two strips
 and a *chunk* of 128 columns at a time, and a program's warps share the chunks of those strips.
 
 Inputs are *shuffled* to match: bfloat16, padded with zeros to whole chunks, and with the runs of
@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ktserve.kernels.gpu.gemm.strips import add_parts, load_group
 from ktserve.kernels.gpu.gemm.tilings import is_exact
-from ktserve.kernels.gpu.launch import zero_after_loads
+from ktserve.kernels.gpu.launch import await_inputs, zero_after_loads
 from ktserve.kernels.gpu.quant.fields import INTERPRETED, as_float, pick_bytes
 from ktserve.kernels.gpu.quant.formats import (
     fp8_value,
@@ -68,7 +68,7 @@ def shuffle_row(
 def _word(
     groups: tl.tuple, zero: tl.tensor, W: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """[threads, 4 rows, 2, 2]: columns 4 * W on of each thread's 32, the low bit first."""
+    """[threads, rows, 2, 2]: columns 4 * W on of each thread's 32, the low bit first."""
     if is_float(FORMAT):
         a, b = groups[2 * W]
         c, d = groups[2 * W + 1]
@@ -93,13 +93,13 @@ def _word(
 def _weights(
     groups: tl.tuple, zero: tl.tensor, RUN: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """[warps, 32, 32], from one run of eight columns of each thread."""
+    """[warps, rows, 32], from one run of eight columns of each thread."""
     both = tl.join(
         _word(groups, zero, 2 * RUN, FORMAT, DTYPE), _word(groups, zero, 2 * RUN + 1, FORMAT, DTYPE)
     )
     WARPS: tl.constexpr = both.shape[0] // 32
-    by_lane = tl.reshape(both, (WARPS, 8, 4, 4, 2, 2, 2))
-    return tl.reshape(tl.permute(by_lane, (0, 3, 1, 5, 2, 6, 4)), (WARPS, 32, 32))
+    by_lane = tl.reshape(both, (WARPS, 8, 4, both.shape[1], 2, 2, 2))
+    return tl.reshape(tl.permute(by_lane, (0, 3, 1, 5, 2, 6, 4)), (WARPS, 8 * both.shape[1], 32))
 
 
 @triton.jit
@@ -130,10 +130,13 @@ def fragment_product(
     x: tl.tuple,
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
+    ROWS: tl.constexpr = 32,
+    EARLY: tl.constexpr = False,
 ) -> tl.tensor:
-    """out[r][t] = matrix[r] . x[t], for 32 rows. A spare strip repeats the last.
+    """out[r][t] = matrix[r] . x[t], for 16 or 32 rows. A spare strip repeats the last.
 
-    For each eight tokens, `x` has the shuffled input of each thread's token_of_thread.
+    For each eight tokens, `x` has the shuffled input of each thread's token_of_thread. If EARLY,
+    weights load while it awaits those.
     """
     WARPS: tl.constexpr = x[0].shape[0] // 32
     TOKENS: tl.constexpr = 8 * len(x)
@@ -141,9 +144,10 @@ def fragment_product(
     GROUPS: tl.constexpr = 32 // group_columns(FORMAT)
     DTYPE: tl.constexpr = x[0].dtype.element_ty
     thread = tl.arange(0, 32 * WARPS)[:, None]
-    strips = tl.minimum(thread // 16 % 2, (rows_left - 1) // 16)
-    rows = strips, thread // 4 % 4 * 4 + tl.arange(0, 4)[None, :]
-    sums = tl.zeros((WARPS, 32, TOKENS), tl.float32)
+    OWN: tl.constexpr = ROWS // 8
+    strips = 0 if ROWS == 16 else tl.minimum(thread // 16 % 2, (rows_left - 1) // 16)
+    rows = strips, thread // 4 % (16 // OWN) * OWN + tl.arange(0, OWN)[None, :]
+    sums = tl.zeros((WARPS, ROWS, TOKENS), tl.float32)
     for first in tl.range(0, CHUNKS, WARPS, num_stages=1):
         wanted = first + thread // 32
         chunk = wanted if CHUNKS % WARPS == 0 else tl.minimum(wanted, CHUNKS - 1)
@@ -154,6 +158,9 @@ def fragment_product(
             groups += (
                 load_group(matrix, rows, (4 * chunk + thread % 4) * GROUPS + n, COLUMNS, FORMAT),
             )
+        if EARLY:
+            tl.debug_barrier()
+            await_inputs()
         for run in tl.static_range(4):
             at = 128 * chunk + 32 * run + thread % 4 * 8 + tl.arange(0, 8)[None, :]
             inputs += (_inputs(x, at),)
@@ -163,6 +170,6 @@ def fragment_product(
         if CHUNKS % WARPS != 0:
             more = tl.where(first + tl.arange(0, WARPS)[:, None, None] < CHUNKS, more, sums)
         sums = more
-    by_warp = tl.reshape(sums, (WARPS, 4, 8, TOKENS))
-    by_row = tl.reshape(tl.permute(by_warp, (2, 1, 3, 0)), (32, TOKENS, WARPS))
+    by_warp = tl.reshape(sums, (WARPS, OWN, 8, TOKENS))
+    by_row = tl.reshape(tl.permute(by_warp, (2, 1, 3, 0)), (ROWS, TOKENS, WARPS))
     return add_parts(by_row) * _gain(FORMAT)

@@ -23,12 +23,18 @@ from ktserve.kernels.matrices import STRIP_ROWS, Matrix, MatrixShape
 
 # With more strips than this, programs hide each other's waits, and registers are what is short.
 _MOST_EARLY_STRIPS = 1024
+# About as many as a large GPU runs at once. A thread with more of a row to itself wastes less.
+_WARPS_AT_ONCE = 3072
 
 
-def strip_warps(shape: MatrixShape) -> int:
-    """Enough warps to have the loads of a whole strip in flight at once."""
+def strip_warps(shape: MatrixShape, strips: int = 1) -> int:
+    """Enough to have the loads of a whole strip in flight at once, unless strips are many."""
     groups = shape.columns // (8 if is_float(shape.format.name) else 32)
-    return max(2, min(16, triton.next_power_of_2(groups) // 8))
+    enough = max(4, triton.next_power_of_2(-(-_WARPS_AT_ONCE // strips)))
+    warps = max(2, min(16, enough, triton.next_power_of_2(groups) // 8))
+    # With a strip for every multiprocessor, warps that idle in the last turn are time lost.
+    half_idle = 0 < groups % (8 * warps) <= 4 * warps
+    return warps // 2 if half_idle and warps > 2 and strips >= 128 else warps
 
 
 @triton.jit
@@ -124,53 +130,71 @@ def add_parts(parts: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def strip_product(
-    matrix: tl.tuple,
-    x: tl.tensor,
+def strip_products(
+    matrices: tl.tuple,
+    xs: tl.tuple,
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
     WARPS: tl.constexpr,
     EARLY: tl.constexpr = True,
-) -> tl.tensor:
-    """out[r] = sum over c of strip[r][c] * x[c]. If EARLY, weights load while it awaits `x`.
+) -> tl.tuple:
+    """out[r] = sum over c of strip[r][c] * x[c], for each strip and then each of `xs`.
 
-    A thread takes four rows of one group, so it loads 16 bytes at a time and reuses each input.
+    If EARLY, weights load while it awaits the inputs. A thread takes four rows of one group, so it
+    loads 16 bytes at a time and reuses each input.
     """
     GROUPS: tl.constexpr = COLUMNS // group_columns(FORMAT)
     SPAN: tl.constexpr = 8 * WARPS
     MOST: tl.constexpr = 4 if is_float(FORMAT) else 32 // group_columns(FORMAT)
     AT_ONCE: tl.constexpr = min(MOST, (GROUPS + SPAN - 1) // SPAN)
-    rows, sums = (0, tl.arange(0, 16)[None, :]), tl.zeros((SPAN, 16), tl.float32)
+    rows = 0, tl.arange(0, 16)[None, :]
+    sums: tl.tuple = ()
+    for _ in tl.static_range(len(matrices) * len(xs)):
+        sums += (tl.zeros((SPAN, 16), tl.float32),)
     if not EARLY:
         await_inputs()
     for first in tl.range(0, GROUPS, AT_ONCE * SPAN, num_stages=1):
         group = first + tl.arange(0, SPAN)[:, None]
         words: tl.tuple = ()
         inputs: tl.tuple = ()
-        for n in tl.static_range(AT_ONCE):
-            words += (load_group(matrix, rows, group + n * SPAN, COLUMNS, FORMAT),)
+        more: tl.tuple = ()
+        for m in tl.static_range(len(matrices)):
+            for n in tl.static_range(AT_ONCE):
+                words += (load_group(matrices[m], rows, group + n * SPAN, COLUMNS, FORMAT),)
         if EARLY:
             # Without it the assembler saves registers by waiting for each load in turn.
             tl.debug_barrier()
             await_inputs()
-        ready = once_awaited(x)
-        for n in tl.static_range(AT_ONCE):
-            inputs += (_load_inputs(ready, group + n * SPAN, COLUMNS, FORMAT),)
-        for n in tl.static_range(AT_ONCE):
-            product = _group_product(words[n], inputs[n], FORMAT)
-            sums += tl.where(group + n * SPAN < GROUPS, product, 0.0)
-    by_warp = tl.sum(tl.reshape(sums, (WARPS, 8, 16, 1)), axis=1)
-    return tl.reshape(add_parts(tl.permute(by_warp, (1, 2, 0))), (16,))
+        for t in tl.static_range(len(xs)):
+            ready = once_awaited(xs[t])
+            for n in tl.static_range(AT_ONCE):
+                inputs += (_load_inputs(ready, group + n * SPAN, COLUMNS, FORMAT),)
+        for m in tl.static_range(len(matrices)):
+            for t in tl.static_range(len(xs)):
+                total = sums[m * len(xs) + t]
+                for n in tl.static_range(AT_ONCE):
+                    product = _group_product(
+                        words[m * AT_ONCE + n], inputs[t * AT_ONCE + n], FORMAT
+                    )
+                    total += tl.where(group + n * SPAN < GROUPS, product, 0.0)
+                more += (total,)
+        sums = more
+    totals: tl.tuple = ()
+    for n in tl.static_range(len(sums)):
+        by_warp = tl.sum(tl.reshape(sums[n], (WARPS, 8, 16, 1)), axis=1)
+        totals += (tl.reshape(add_parts(tl.permute(by_warp, (1, 2, 0))), (16,)),)
+    return totals
 
 
 @StartsEarly
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _linear_by_strips(
     matrices: tl.tuple,
     codebooks: tl.tensor,
     x: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    tokens: tl.tensor,
     OUT_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
     HEIGHTS: tl.constexpr,
@@ -178,18 +202,23 @@ def _linear_by_strips(
     FORMATS: tl.constexpr,
     WARPS: tl.constexpr,
     EARLY: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
-    token, row = tl.program_id(0), tl.arange(0, 16)
+    token, row = tl.program_id(0) * TOKENS, tl.arange(0, 16)
+    xs: tl.tuple = ()
+    for t in tl.static_range(TOKENS):
+        xs += (x + tl.minimum(token + t, tokens - 1) * COLUMNS,)
     address, kind, height, first, column = find_tile(matrices, tl.program_id(1), HEIGHTS, KINDS, 16)
     for n in tl.static_range(len(FORMATS)):
         if kind == n:
             strip = strip_at(address, codebooks, first // 16, COLUMNS, tl.constexpr(FORMATS[n]))
-            sums = strip_product(
-                strip, x + token * COLUMNS, COLUMNS, tl.constexpr(FORMATS[n]), WARPS, EARLY
-            )
-            if bias is not None:
-                sums += tl.load(bias + column + row, first + row < height)
-            tl.store(out + token * OUT_STRIDE + column + row, sums, first + row < height)
+            sums = strip_products((strip,), xs, COLUMNS, tl.constexpr(FORMATS[n]), WARPS, EARLY)
+            for t in tl.static_range(TOKENS):
+                total, inside = sums[t], first + row < height
+                if bias is not None:
+                    total += tl.load(bias + column + row, inside)
+                if token + t < tokens:
+                    tl.store(out + (token + t) * OUT_STRIDE + column + row, total, inside)
 
 
 @StartsEarly
@@ -209,19 +238,22 @@ def _heads_by_strips(
     token, strip = tl.program_id(0), tl.program_id(1)
     x += token * TOKEN_STRIDE + strip * 16 // HEAD_ROWS * HEAD_STRIDE
     weights = strip_at(matrix, codebooks, strip, COLUMNS, FORMAT)
-    sums = strip_product(weights, x, COLUMNS, FORMAT, WARPS)
+    sums = strip_products((weights,), (x,), COLUMNS, FORMAT, WARPS)[0]
     tl.store(out + (token * tl.num_programs(1) + strip) * 16 + tl.arange(0, 16), sums)
 
 
 def multiply(
     matrices: Sequence[Matrix], bias: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor
 ) -> None:
-    """Each token reads the weights for itself, mostly from the L2 cache."""
-    layout, warps = Layout.of(matrices), strip_warps(matrices[0].shape)
+    """A program takes one token, or eight of many. It reads the weights mostly from L2."""
+    layout, shape = Layout.of(matrices), matrices[0].shape
     strips = layout.tiles(STRIP_ROWS)
-    _linear_by_strips[len(x), strips](
+    warps = strip_warps(shape, strips)
+    together = 8 if len(x) > 16 and all(map(is_float, layout.formats)) else 1
+    _linear_by_strips[-(-len(x) // together), strips](
         *(tuple(matrix.data for matrix in matrices), codebooks_on(x.device), x, bias, out),
-        *(out.stride(0), x.shape[1], *layout, warps, strips <= _MOST_EARLY_STRIPS),
+        *(len(x), out.stride(0), x.shape[1], *layout),
+        *(warps, strips <= _MOST_EARLY_STRIPS, together),
         num_warps=warps,
     )
 

@@ -12,12 +12,15 @@ import triton
 import triton.language as tl
 
 from ktserve.kernels.gpu.activation import gated
-from ktserve.kernels.gpu.gemm.strips import strip_product, strip_warps
+from ktserve.kernels.gpu.gemm.strips import strip_products, strip_warps
 from ktserve.kernels.gpu.launch import StartsEarly, await_briefly, await_inputs
 from ktserve.kernels.gpu.quant.codebooks import codebooks_on
 from ktserve.kernels.gpu.quant.formats import strip_at
 from ktserve.kernels.gpu.rowwise import sigmoid
 from ktserve.kernels.matrices import STRIP_ROWS, ExpertShape
+
+# A layer's assignments have strips enough to fill the GPU with so few.
+_MOST_WARPS = 4
 
 
 @triton.jit
@@ -80,8 +83,11 @@ def _activate_assignments(
         x += assignment // TOP_K * HIDDEN
         gate_strips = strip_at(address, codebooks, strip, HIDDEN, GATE_FORMAT)
         up_strips = strip_at(address + UP_OFFSET, codebooks, strip, HIDDEN, UP_FORMAT)
-        gate = strip_product(gate_strips, x, HIDDEN, GATE_FORMAT, WARPS)
-        up = strip_product(up_strips, x, HIDDEN, UP_FORMAT, WARPS)
+        if GATE_FORMAT == UP_FORMAT:
+            gate, up = strip_products((gate_strips, up_strips), (x,), HIDDEN, UP_FORMAT, WARPS)
+        else:
+            gate = strip_products((gate_strips,), (x,), HIDDEN, GATE_FORMAT, WARPS)[0]
+            up = strip_products((up_strips,), (x,), HIDDEN, UP_FORMAT, WARPS)[0]
         rows = strip * 16 + tl.arange(0, 16)
         activations = activate(gate, up, address, rows, INNER, BIASES, ACTIVATION)
         tl.store(inner + assignment * INNER + rows, activations, rows < INNER)
@@ -109,7 +115,7 @@ def _project_assignments(
     sums, rows = tl.zeros((16,), tl.float32), strip * 16 + tl.arange(0, 16)
     if address != 0:
         strips = strip_at(address + DOWN_OFFSET, codebooks, strip, INNER, FORMAT)
-        sums = strip_product(strips, inner + assignment * INNER, INNER, FORMAT, WARPS)
+        sums = strip_products((strips,), (inner + assignment * INNER,), INNER, FORMAT, WARPS)[0]
         if BIASES:
             sums += load_biases(address + BIASES, rows, 2 * INNER, HIDDEN)
         sums *= tl.load(weights + assignment)
@@ -168,14 +174,14 @@ def run_assignments(
     """The terms, [tokens, top_k, hidden]; zero where the id is negative or the address 0."""
     (tokens, top_k), hidden, width = ids.shape, shape.down.rows, shape.gate.rows
     inner, out = x.new_empty(tokens * top_k, width), x.new_empty(tokens, top_k, hidden)
-    warps = strip_warps(shape.gate)
+    warps = min(_MOST_WARPS, strip_warps(shape.gate))
     _activate_assignments[triton.cdiv(width, STRIP_ROWS), tokens * top_k](
         codebooks_on(x.device),
         *(ids, addresses, x, inner, hidden, width, top_k, shape.offsets[1], bias_offset(shape)),
         *(tuple(shape.activation), shape.gate.format.name, shape.up.format.name, warps),
         num_warps=warps,
     )
-    warps = strip_warps(shape.down)
+    warps = min(_MOST_WARPS, strip_warps(shape.down))
     _project_assignments[triton.cdiv(hidden, STRIP_ROWS), tokens * top_k](
         codebooks_on(x.device),
         *(ids, addresses, inner, weights, out, hidden, width, shape.offsets[2]),

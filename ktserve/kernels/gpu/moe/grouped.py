@@ -24,8 +24,8 @@ from ktserve.kernels.matrices import ExpertShape
 from ktserve.kernels.sizes import MOST_CAPTURED_TOKENS
 
 _GROUP_WORDS = tl.constexpr(9)
-# Up to this many tokens share too few experts to make up for a third kernel.
-_MOST_UNGROUPED_TOKENS = 5
+# So few tokens, or assignments for each expert, share too little to make up for a third kernel.
+_MOST_UNGROUPED_TOKENS, _MOST_UNGROUPED_LOAD = 5, 0.375
 _WARPS = 4
 
 
@@ -173,5 +173,10 @@ def decode_terms(
 ) -> torch.Tensor:
     """By whichever of the two is faster."""
     is_covered = all(map(fragments.covers, (shape.gate, shape.up, shape.down)))
-    run = run_groups if is_covered and len(x) > _MOST_UNGROUPED_TOKENS else run_assignments
+    is_crowded = ids.numel() > _MOST_UNGROUPED_LOAD * len(addresses)
+    run = (
+        run_groups
+        if is_covered and is_crowded and len(x) > _MOST_UNGROUPED_TOKENS
+        else run_assignments
+    )
     return run(shape, addresses, x, ids, weights)
