@@ -24,7 +24,8 @@ def _replay_in_turn(
     graphs: Sequence[tuple[torch.Tensor, Replay]], out: torch.Tensor
 ) -> torch.Tensor:
     for x, graph in graphs:
-        x.copy_(out)
+        if x.data_ptr() != out.data_ptr():
+            x.copy_(out)
         out = graph()
     return out
 
@@ -54,12 +55,15 @@ class DecodeGraphs:
             return torch.zeros(most, width, dtype=torch.float32, device=stage.kernels.device)
 
         self._inputs = [buffer(stage, stages.input_width(stage)) for stage in stages.cut[1:]]
-        widths = [x.shape[1] for x in self._inputs] + [out_width]
-        # The CPU captures only its own kernels, which a copy is not.
-        self._outputs = [
-            buffer(stage, width) if stage.kernels in gpus else None
-            for stage, width in zip(stages.cut, widths, strict=True)
-        ]
+        self._outputs: list[torch.Tensor | None] = []
+        for stage, following in zip(stages.cut, [*self._inputs, None], strict=True):
+            if stage.kernels not in gpus:  # The CPU captures only its own kernels, and no copy.
+                self._outputs.append(None)
+            elif following is None or following.device != stage.kernels.device:
+                width = out_width if following is None else following.shape[1]
+                self._outputs.append(buffer(stage, width))
+            else:
+                self._outputs.append(following)
 
     def bucket_for(self, rows: int) -> int | None:
         return min((size for size in self._replays if size >= rows), default=None)

@@ -7,22 +7,31 @@ from ktserve.loading.loader import LoadedModel, Stage
 from ktserve.operators import NgramMixer
 from ktserve.runner.shared_selections import SharedSelections
 
+# Launching a graph takes the host about a sixth of the time that the graph then runs for.
+_LEADING_SHARE = 6
+
 
 class Stages:
-    """In `cut`, the first n-gram layer starts a stage, so that the host can read its rows while the
-    `early` stages before it run. Without such a layer all are early.
+    """`cut` has the model's stages, in the parts that graphs hold.
+
+    The first n-gram layer starts a part, so that the host can read its rows while the `early` parts
+    before it run. Without such a layer all are early. Drafts leave a GPU waiting for the host, so
+    there the first part is short, and the next is launched while it runs.
     """
 
     def __init__(self, model: LoadedModel) -> None:
-        self._trunk = model.trunk
-        self._end = model.plan.meta_model.config.num_hidden_layers + 3
-        layers = model.plan.meta_model.operators(NgramMixer)
-        first_late = min((layer.layer_idx + 1 for layer in layers), default=self._end)
+        self._trunk, meta_model = model.trunk, model.plan.meta_model
+        layers = meta_model.config.num_hidden_layers
+        self._end = layers + 3
+        ngrams = meta_model.operators(NgramMixer)
+        first_late = at = min((layer.layer_idx + 1 for layer in ngrams), default=self._end)
+        if not ngrams and model.runtime.gpus and meta_model.speculation.is_on:
+            at = 1 + (layers // _LEADING_SHARE or self._end)
         self.cut = [
             Stage(kernels, part)
             for kernels, units in model.stages
-            for at in [max(0, first_late - units.start)]
-            for part in (units[:at], units[at:])
+            for count in [max(0, at - units.start)]
+            for part in (units[:count], units[count:])
             if part
         ]
         self.early = sum(stage.units.start < first_late for stage in self.cut)
