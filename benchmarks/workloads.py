@@ -134,7 +134,11 @@ _QWEN35 = {
         [Side("--speculation mtp", [_DECODE], "a head that is never right")],
     ),
     "qwen3.5-vram": Case(
-        "Qwen3.5, all in VRAM", "--max_batch_size 16", [Side(_IN_VRAM)], _QWEN35_JOBS, _QWEN35_SKEW
+        "Qwen3.5, all in VRAM",
+        "--max_batch_size 16 --cache_lens 40960",
+        [Side(_IN_VRAM)],
+        _QWEN35_JOBS,
+        _QWEN35_SKEW,
     ),
     **{
         f"qwen3.5-{key}-mtp": Case(

@@ -67,7 +67,10 @@ def test_each_matches_transformers_or_is_refused_by_module(monkeypatch, tmp_path
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU, as the interpreter takes minutes for each")
 @pytest.mark.parametrize("kind", [kind for kind in ARCHITECTURES if kind in SERVED])
 def test_on_the_gpu(monkeypatch, tmp_path, kind):
-    assert_matches(monkeypatch, write(tmp_path, kind), "gpu")
+    config = tiny_config(kind, ARCHITECTURES[kind])
+    if kind == "phimoe":  # Its weights jump where two scores are this far apart.
+        config.router_jitter_noise = 0.0
+    assert_matches(monkeypatch, write_tiny(tmp_path, config), "gpu")
 
 
 def cache_as_halves(monkeypatch, reference):
@@ -82,7 +85,7 @@ def cache_as_halves(monkeypatch, reference):
 
 
 @pytest.mark.parametrize("device", ["cpu", *on_a_gpu("gpu")])
-@pytest.mark.parametrize("kind", ["mistral4", "step3p7"])
+@pytest.mark.parametrize("kind", sorted(ARCHITECTURES.keys() & {"mistral4", "step3p7"}))
 def test_batches_chunks_and_prefix_hits(monkeypatch, tmp_path, kind, device):
     model = write(tmp_path, kind)
     cache_as_halves(monkeypatch, model.reference)

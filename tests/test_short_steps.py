@@ -55,7 +55,9 @@ def test_rows_give_the_same_bits(monkeypatch, tmp_path, family):
 @pytest.mark.parametrize("gpu_experts", on_a_gpu(1, 99))
 @pytest.mark.parametrize("family", ["gpt-oss", "qwen3-next", "deepseek-v3"])
 def test_on_a_gpu(monkeypatch, tmp_path, family, gpu_experts):
-    model, flags = tiny(tmp_path, family), {"chunk_size": 512, "max_batch_size": 3}
+    ungrouped = {"n_routed_experts": 5, "n_group": 1, "topk_group": 1}
+    model = tiny(tmp_path, family, **ungrouped if family == "deepseek-v3" else {})
+    flags = {"chunk_size": 512, "max_batch_size": 3}
     llm = Watched(monkeypatch, model, "gpu", gpu_experts=gpu_experts, **flags).llm
     llm._engine.scheduler._short_steps = ShortSteps(64, per_eager_step=2)
     eager = count_eager_steps(llm)

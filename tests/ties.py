@@ -53,8 +53,9 @@ def errors_at_best_ties(find_errors, tolerance, near):
     errors, ties = attempt(kept)
     while errors.max() >= tolerance and (untried := ties.keys() - tried):
         tried.add(tie := min(untried, key=ties.get))
-        if (other := attempt(kept | {tie}))[0].square().sum() < errors.square().sum():
-            (errors, ties), kept = other, kept | {tie}
+        if (other := attempt(kept ^ {tie}))[0].square().sum() < errors.square().sum():
+            # That may have tipped a nearer tie, so all are tried again.
+            (errors, ties), kept, tried = other, kept ^ {tie}, {tie}
     return errors
 
 
