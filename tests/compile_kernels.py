@@ -38,6 +38,7 @@ from ktserve.kernels.gpu.attention import (
 from ktserve.kernels.gpu.gemm import fragment_linear, fragments, linear, tiles, tilings, w4a16
 from ktserve.kernels.gpu.moe.flags import await_flag
 from ktserve.kernels.gpu.moe.prefill import run_resident
+from ktserve.kernels.gpu.moe.rows import add_rows, take_rows
 from ktserve.kernels.image_rows import ImageRows
 from ktserve.kernels.layers import Convolution, DeltaLayer, LatentLayer, Norm, Routing, TokenExperts
 from ktserve.kernels.logit_edits import RowEdits
@@ -112,6 +113,8 @@ def launch_experts():
         mailbox.submit(0, x[:1], ids[:1], ids[:1].float(), polled=True)
         mailbox.finish(polled=True)
     await_flag(ids.int(), 0, 1, ids.int())
+    for move in (take_rows, add_rows):
+        move(x, ids, x)
     limited = Activation(1.702, 0.0, 7.0, 7.0, 1.0)
     clamped = dataclasses.replace(layer.shape, has_biases=True, activation=limited)
     for tokens in (1, 17):

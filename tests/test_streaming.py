@@ -1,6 +1,7 @@
 """How a prompt's experts reach the GPU. test_hybrid.py checks their sums."""
 
 import threading
+import time
 
 import pytest
 import torch
@@ -42,6 +43,20 @@ def test_a_long_step_starts_copying_before_its_first_layer(monkeypatch):
     assert expected.any() and torch.equal(run_layer(rig, 0, [7]).cpu(), expected)
 
 
+def test_the_cpu_gets_only_the_rows_of_a_long_step_that_it_works_on(monkeypatch):
+    monkeypatch.setattr(streaming, "MOST_SHORT_TOKENS", 16)
+    rig = Rig(monkeypatch, 0, Rates(1e6, 1e6, 1e6, 1e6))
+    rig.step(0, 17, favourites=[0, 1])
+    assert 0 < len(rig.hybrid.streamer._cpu_share._rows) < 17
+
+
+def test_a_busy_cpu_gets_no_share(monkeypatch, without_tiles):
+    rig = Rig(monkeypatch, 0, SLOW_PCIE)
+    with rig.cpu.long_job:
+        assert not run_layer(rig, 0, [0, 1, 2]).any()
+    assert run_layer(rig, 2, [0, 1, 2]).any()
+
+
 def test_a_short_prompt_takes_less_from_the_cache(monkeypatch, without_tiles):
     rig = Rig(monkeypatch, 3, SLOW_CPU)
     run_layer(rig, 0, [2])
@@ -67,6 +82,16 @@ def test_a_cpu_that_never_answers_ends_the_step_with_an_error(monkeypatch, witho
     run_layer(rig, 0, [0, 1, 2]).cpu()
     with pytest.raises(EngineError, match="stopped answering"):
         rig.hybrid.check()
+
+
+def test_the_gpu_waits_only_for_a_share_that_needs_the_host_no_more(monkeypatch, without_tiles):
+    rig, order = Rig(monkeypatch, 0, SLOW_PCIE), []
+    share = rig.hybrid.streamer._cpu_share
+    share._thread.submit(time.sleep, 0.2)
+    monkeypatch.setattr(rig.cpu, "capture", lambda _: lambda: order.append("share"))
+    monkeypatch.setattr(share, "_await", lambda: order.append("wait"))
+    run_layer(rig, 0, [0, 1, 2])
+    assert order == ["share", "wait"]
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="the interpreter's kernels wait on the host")

@@ -87,6 +87,8 @@ class CpuDevice:
     ) -> None:
         self.isa, self.context = isa, native.Context(isa, list(cpus), nodes)
         self.leader_cpu = cpus[0]
+        # Held by a thread that keeps the pool for long, so that others can do without it.
+        self.long_job = threading.Lock()
         # A matrix is split between nodes, in parts that can be smaller than a huge page.
         self.wants_huge_pages = nodes == 1
         self.arena = Arena(huge_pages(weight_bytes, self.wants_huge_pages))

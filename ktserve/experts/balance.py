@@ -30,18 +30,26 @@ class Balance:
         self.pause = 1e-3
 
     def choose_for_cpu(
-        self, size: int, counts: np.ndarray, missing: np.ndarray, backlog: float, input_bytes: int
+        self,
+        size: int,
+        counts: np.ndarray,
+        missing: np.ndarray,
+        backlog: float,
+        input_bytes: int,
+        inputs: int = 1,
     ) -> tuple[np.ndarray, float]:
         """The lightest experts, up to where both sides finish together, and their predicted time.
 
-        PCIe has `backlog` seconds of copies to finish first.
+        PCIe has `backlog` seconds of copies to finish first. Each assignment that the CPU gets may
+        bring it another of the `inputs`.
         """
         candidates = np.flatnonzero(missing)
         candidates = candidates[counts[candidates].argsort(kind="stable")]
         if not len(candidates):
             return candidates, 0.0
         # Using the CPU at all sends the inputs down before it starts, and its sums back up after.
-        trip, copy = input_bytes * self.seconds_per_byte, size * self.seconds_per_byte
+        brought = np.minimum(counts[candidates].cumsum(), inputs)
+        trip, copy = brought * (input_bytes * self.seconds_per_byte), size * self.seconds_per_byte
         predicted = trip + self._rates.cpu_seconds(size, counts[candidates]).cumsum()
         copying = backlog + copy * np.arange(len(candidates) - 1, -1, -1)
         seconds = np.maximum(predicted * self.cpu_slowness, copying) + trip

@@ -55,7 +55,7 @@ class Streamer:
     def __init__(
         self, cpu: CpuDevice, store: ExpertStore, cache: ExpertCache, rates: Rates
     ) -> None:
-        self._store, self._cache = store, cache
+        self._cpu, self._store, self._cache = cpu, store, cache
         layers = self._layers = store.sets
         self._in_ram = [store.layer(index, in_ram=True) for index in range(len(layers))]
         self._cpu_share = CpuShare(cpu, cache.memory.device, layers[0].shape.down.rows)
@@ -107,7 +107,9 @@ class Streamer:
         host_ids = ids.to("cpu", non_blocking=True)
         self._routed.record()
         fetch = partial(self._cpu_share.fetch, self._in_ram[layer], x, weights)
-        if is_fetched := self._predicted > 0:
+        # Most rows of a long step use none of the CPU's experts, which are the least popular.
+        is_long = len(x) > MOST_SHORT_TOKENS
+        if is_fetched := self._predicted > 0 and not is_long:
             fetch()
         work = SortedAssignments(experts.shape, experts.count, x, ids, weights)
         if cached := np.count_nonzero(table[layer]):
@@ -123,15 +125,20 @@ class Streamer:
         groups = self._ahead if self._ahead_layer == layer else []
         missing, on_disk = self._find_missing(layer, table, counts, groups)
         size, copied = experts.shape.bytes, len(groups)
+        sizes = (x[0].nbytes, len(x)) if is_long else (x.nbytes, 1)
         on_cpu, self._predicted = self.balance.choose_for_cpu(
-            size, counts, missing, self._backlog(groups), x.nbytes
+            size, counts, missing & (not self._cpu.long_job.locked()), self._backlog(groups), *sizes
         )
         if len(on_cpu):
             kept = np.full(experts.count + 1, -1)
             kept[on_cpu], missing[on_cpu] = on_cpu, False
-            if not is_fetched:
+            routing = kept[routing]
+            if is_long:
+                fetch(rows := np.flatnonzero(routing.max(axis=1) >= 0))
+                routing = routing[rows]
+            elif not is_fetched:
                 fetch()
-            self._cpu_share.start(kept[routing])
+            self._cpu_share.start(routing)
         groups = groups + self._divide(layer, np.flatnonzero(missing))
         groups += self._divide(layer, on_disk, on_disk=True)
         used = np.count_nonzero(counts) / len(counts)
