@@ -13,6 +13,7 @@ from ktserve.weights.formats import FORMATS
 
 ARCHITECTURES = (
     "deepseek2",
+    "deepseek32",
     "deepseek4",
     "glm-dsa",
     "glm5-next",

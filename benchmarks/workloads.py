@@ -84,7 +84,7 @@ _QWEN3 = {
     "skewed": Case("Qwen3-30B, a quarter, skewed", "--gpu_experts 32", _QUARTER, [_DECODE], SKEW),
     "vram": Case(
         "Qwen3-30B, all in VRAM",
-        "",
+        "--cache_lens 40960",
         [Side(f"{_ON_GPU} -np 4 -c 40960 -b 4096 -ub 4096")],
         [_DECODE, *_PREFILLS],
     ),
@@ -163,11 +163,11 @@ def _sparse(name: str, experts: int, cache_mib: int, skew: float) -> Case:
     llama.cpp gets the same cache, and whatever its batches then take.
     """
     peer = f"{_ON_GPU} -np 1 -c 9216 -cmoe -b 8192 -ub 8192"
-    peer += f" {_cache(cache_mib, 0.7)}" if cache_mib else ""
+    caches = [_cache(cache_mib, share) for share in (0.4, 0.7)] if cache_mib else [""]
     return Case(
         name,
         f"--gpu_experts {experts} --max_batch_size 4 --cache_lens 66560",
-        [Side(peer, [_DECODE, _prefill(8192)])],
+        [Side(f"{peer} {cache}", [_DECODE, _prefill(8192)]) for cache in caches],
         [_DECODE, _prefill(8192), _decode_at(64)],
         skew,
     )
@@ -189,9 +189,10 @@ _FAMILIES = {
         [Side(f"{_OFFLOADED} {_cache(1500, 0.7)}")],
         [_START, _DECODE, _FOUR, *_PREFILLS, *_AT_32K, _RESUME],
     ),
-    "flash-next": _sparse("Qwen3.8-Flash-Next, 8 layers", 26, 655, 0.8),
+    "flash-next": _sparse("Qwen3.8-Flash-Next, 16 layers", 26, 1310, 0.8),
     # llama.cpp refuses a cache as small as our 265 MiB, and one of 450 too.
     "glm-5.3": _sparse("GLM-5.3, 4 layers", 3, 0, 0.9),
+    "deepseek-v3.2": _sparse("DeepSeek-V3.2, 4 layers", 3, 0, 0.9),
     "glm-5.3-flash": _sparse("GLM-5.3-Flash, 4 layers", 21, 1230, 0.85),
     "deepseek-v4": _sparse("DeepSeek-V4-Flash, 4 layers", 21, 1075, 0.85),
 }
