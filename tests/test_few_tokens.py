@@ -1,10 +1,10 @@
-"""The GPU's products of a few tokens on tensor cores, against independently dequantised weights."""
+"""The GPU's products of a few tokens, against independently dequantised weights."""
 
 import pytest
 import torch
 
 from ktserve.kernels.cpu.extension import native
-from ktserve.kernels.gpu.gemm import fragment_linear
+from ktserve.kernels.gpu.gemm import fragment_linear, strips
 from ktserve.kernels.gpu.moe.decode import add_up
 from ktserve.kernels.gpu.moe.grouped import run_groups
 from ktserve.kernels.references import relative_error, routed_experts
@@ -21,14 +21,14 @@ from tests.test_matrices import awkward_width, routings
 FORMATS = [name for name in native.formats() if name not in ("F16", "F32")]
 
 
-def linear_error(formats, tokens, columns):
+def linear_error(formats, tokens, columns, multiply=fragment_linear.multiply):
     kernels, x = gpu_kernels(), random_floats(0, tokens, columns)
     pairs = [random_matrix(rows, name, rows, columns) for name, rows in formats]
     weights = torch.cat([values for _, values in pairs])
     bias, wide = random_floats(1, len(weights)), torch.zeros(tokens, len(weights) + 16)
     on_gpu = [each.to(kernels.device) for each in (bias, x, wide)]
     matrices = [kernels.load_matrix(stored) for stored, _ in pairs]
-    fragment_linear.multiply(matrices, *on_gpu[:2], on_gpu[2][:, :-16])
+    multiply(matrices, *on_gpu[:2], on_gpu[2][:, :-16])
     assert not on_gpu[2][:, -16:].any()
     error = relative_error(on_gpu[2][:, :-16].cpu() - bias, x @ weights.T)
     return error / tolerance(kernels, [name for name, _ in formats])
@@ -37,6 +37,11 @@ def linear_error(formats, tokens, columns):
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_linear(format_name):
     assert linear_error([(format_name, 21)], 3, awkward_width(format_name, 650)) < 1
+
+
+@pytest.mark.parametrize("format_name", ["F32", "F16"])
+def test_floats_take_eight_tokens_at_a_time(format_name):
+    assert linear_error([(format_name, 21)], 19, 290, strips.multiply) < 1
 
 
 def test_long_rows_take_the_most_warps():
