@@ -36,17 +36,34 @@ std::span<Candidate> likeliest_with(std::span<Candidate> candidates, double mass
   return {candidates.begin(), end};
 }
 
+// Calls body(index) in order for the values that do not pass. As nearly all do, it asks of a run at
+// a time, which the compiler does in vectors.
+template <class Passes, class Body>
+void for_each_unless(const float* values, int count, const Passes& passes, const Body& body) {
+  constexpr int kRun = 64;
+  for (int first = 0; first < count; first += kRun) {
+    const int end = std::min(count, first + kRun);
+    int passing = 0;
+    for (int at = first; at < end; ++at) passing += passes(values[at]);
+    if (passing == end - first) continue;
+    for (int at = first; at < end; ++at) {
+      if (!passes(values[at])) body(at);
+    }
+  }
+}
+
 // The first of the largest, or -1 if there is a NaN.
 int find_best(const float* logits, int count) {
   int best = 0;
   float peak = logits[0];
-  for (int token = 0; token < count; ++token) {
-    if (logits[token] <= peak) [[likely]]
-      continue;
-    if (std::isnan(logits[token])) return -1;
-    peak = logits[best = token];
-  }
-  return best;
+  bool has_nan = false;
+  for_each_unless(
+      logits, count, [&](float logit) { return logit <= peak; },
+      [&](int token) {
+        has_nan |= std::isnan(logits[token]);
+        peak = logits[best = token];
+      });
+  return has_nan ? -1 : best;
 }
 
 }  // namespace
@@ -87,13 +104,11 @@ void Sampler::gather(float floor, size_t most) {
     return candidates_.back().weight;
   };
   candidates_.clear();
-  int token = -1;
-  for (const float weight : weights_) {
-    ++token;
-    if (weight < floor) continue;
-    candidates_.push_back({weight, token});
+  const auto is_under = [&](float weight) { return weight < floor; };
+  for_each_unless(weights_.data(), int(weights_.size()), is_under, [&](int token) {
+    candidates_.push_back({weights_[token], token});
     if (candidates_.size() == 2 * most) floor = trim();
-  }
+  });
   if (candidates_.size() > most) trim();
 }
 

@@ -39,10 +39,11 @@ def draw_step(step: Step, logits: torch.Tensor, device: Device) -> tuple[torch.T
             rows_by_top[each.logprobs].append(row)
     # First, as processors change the logits in place.
     values = {top: log_distribution(_take(logits, rows)) for top, rows in rows_by_top.items()}
-    tokens = logits.new_empty(0, dtype=torch.int32)
     if chunks:
         process_logits(logits, chunks)
         tokens = sample(logits, settings, [chunk.end for chunk in chunks])
+    else:
+        tokens = logits.new_empty(0, dtype=torch.int32)
 
     def read_later(x: torch.Tensor) -> Callable[[], list[Any]]:
         return device.read_later(x.to(device.device))

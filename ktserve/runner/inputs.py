@@ -105,10 +105,15 @@ class InputBuffer:
         for_group = tokens + sequences * (pages_for(context) + 1) + 3 * _ALIGNMENT
         size = 4 * tokens + 5 * sequences + 7 * _ALIGNMENT + len(windows) * for_group
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+        # A step on the CPU leaves the caches cold, which makes each call of torch costly.
+        self._on_host = memoryview(self._buffer.numpy()) if self._buffer.is_cpu else None
 
     def upload(self, packed: Packed) -> None:
-        # torch reuses pinned memory only once the copy from it is done.
         count = len(packed.values)
+        if self._on_host is not None:
+            self._on_host[:count] = packed.values
+            return
+        # torch reuses pinned memory only once the copy from it is done.
         staged = torch.empty(count, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         staged.numpy()[:] = packed.values
         self._buffer[:count].copy_(staged, non_blocking=True)
