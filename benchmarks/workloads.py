@@ -163,7 +163,7 @@ def _sparse(name: str, experts: int, cache_mib: int, skew: float) -> Case:
     llama.cpp gets the same cache, and whatever its batches then take.
     """
     peer = f"{_ON_GPU} -np 1 -c 9216 -cmoe -b 8192 -ub 8192"
-    caches = [_cache(cache_mib, share) for share in (0.4, 0.7)] if cache_mib else [""]
+    caches = [_cache(cache_mib, share) for share in (0.7, 0.85)] if cache_mib else [""]
     return Case(
         name,
         f"--gpu_experts {experts} --max_batch_size 4 --cache_lens 66560",
