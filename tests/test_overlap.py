@@ -71,7 +71,8 @@ def test_ngram_rows_wait_for_their_tokens(monkeypatch, tmp_path, device):
     assert switch.replies(True, options) == switch.replies(False, options)
     assert switch.steps_ahead == 7
     stages = switch.llm._engine._runner._stages
-    assert [stage.units.start for stage in stages.cut] == [0, 2] and stages.early == 1
+    assert [stage.units.start for stage in stages.cut] == ([0, 2] if device == "cpu" else [0, 2, 3])
+    assert stages.early == 1
     # A stream that is cancelled leaves a row without a token in the step ahead.
     engine, switch.is_on = switch.llm._engine, True
     engine.add(request(0, [1, 2], 9))

@@ -66,6 +66,7 @@ def start(monkeypatch, model, **flags):
             patch.setattr(Runner, "launch", lambda *_: list)
         engine = Watched(monkeypatch, model, "gpu", **flags)
     monkeypatch.setattr(QueuedHead, "_accept", watch_accept)
+    assert len(engine.llm._engine._runner._stages.cut) == 2
     graphs = engine.llm._engine._runner.feed.mtp._pass_graphs
     graphs |= {key: partial(watch_pass, key[1], replay) for key, replay in graphs.items()}
     return engine, passes

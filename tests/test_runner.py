@@ -110,7 +110,8 @@ def dry_runner(monkeypatch, tiny_granite):
         return list
 
     def decode(self, stage, batch, x, is_decode):
-        return torch.full((len(x), models.VOCABULARY), float(len(x)), device=x.device)
+        width = models.VOCABULARY if self._stages.is_last(stage) else 64
+        return torch.full((len(x), width), float(len(x)), device=x.device)
 
     monkeypatch.setattr(captured, "MOST_CAPTURED_TOKENS", 12)
     monkeypatch.setattr(start, "check_kernels", lambda *_: None)

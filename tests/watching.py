@@ -6,7 +6,7 @@ import torch
 
 from ktserve import LLM
 from ktserve.kernels.references import relative_error
-from ktserve.runner import draws, start
+from ktserve.runner import draws, stages, start
 from ktserve.runner.captured import CapturedSteps
 from tests.devices import HAS_GPU, use_device
 
@@ -26,6 +26,8 @@ class Watched:
 
     def __init__(self, monkeypatch, model, device, **flags):
         use_device(monkeypatch, device)
+        # A GPU's step is then cut into several graphs, as that of a model of real depth is.
+        monkeypatch.setattr(stages, "_LEADING_SHARE", 2)
         if device == "gpu" and not HAS_GPU:
             flags = {"chunk_size": 20, "max_batch_size": 2} | flags
             monkeypatch.setattr(start, "_warm_up", lambda *_: None)

@@ -1,5 +1,7 @@
 """Runs a model one stage at a time, for graphs and pipelines."""
 
+import itertools
+
 import torch
 
 from ktserve.kernels.batch import Batch
@@ -15,8 +17,8 @@ class Stages:
     """`cut` has the model's stages, in the parts that graphs hold.
 
     The first n-gram layer starts a part, so that the host can read its rows while the `early` parts
-    before it run. Without such a layer all are early. Drafts leave a GPU waiting for the host, so
-    there the first part is short, and the next is launched while it runs.
+    before it run. Without such a layer all are early. A GPU may wait for the host there, and else
+    after drafts. So the part that it waits for is short, and the next is launched while it runs.
     """
 
     def __init__(self, model: LoadedModel) -> None:
@@ -24,15 +26,17 @@ class Stages:
         layers = meta_model.config.num_hidden_layers
         self._end = layers + 3
         ngrams = meta_model.operators(NgramMixer)
-        first_late = at = min((layer.layer_idx + 1 for layer in ngrams), default=self._end)
-        if not ngrams and model.runtime.gpus and meta_model.speculation.is_on:
-            at = 1 + (layers // _LEADING_SHARE or self._end)
+        first_late = min((layer.layer_idx + 1 for layer in ngrams), default=self._end)
+        starts = [first_late]
+        if model.runtime.gpus and (ngrams or meta_model.speculation.is_on):
+            following = (first_late if ngrams else 1) + layers // _LEADING_SHARE
+            starts += [following] if 1 < following <= layers else []
         self.cut = [
-            Stage(kernels, part)
+            Stage(kernels, range(*bounds))
             for kernels, units in model.stages
-            for count in [max(0, at - units.start)]
-            for part in (units[:count], units[count:])
-            if part
+            for bounds in itertools.pairwise(
+                sorted({units.start, units.stop, *filter(units.__contains__, starts)})
+            )
         ]
         self.early = sum(stage.units.start < first_late for stage in self.cut)
         self._selections = SharedSelections(model.trunk, self.cut)
