@@ -38,7 +38,7 @@ _FAILURES = ("lost", "answered wrongly")
 
 
 def _write_plain(folder: Path) -> list[str]:
-    shape = dataclasses.replace(synthetic.SMALL, positions=2048, branch_gain=0.5)
+    shape = dataclasses.replace(synthetic.SMALL, positions=2048, branch_gain=0.5, expert_gain=2.0)
     return [str(folder), "--gguf_path", str(synthetic.write_model(folder, shape))]
 
 

@@ -49,8 +49,10 @@ class Shape:
     head_dim: int = 128
     vocabulary: int = 151936
     positions: int = 40960
-    # The size of what attention and the experts add to the stream, against the embedding's 1.
+    # The size of what attention and an expert add to the stream, against the embedding's 1. With
+    # more in a deep model, one tipped tie tips the later routers, and no two engines agree.
     branch_gain: float = 0.05
+    expert_gain: float = 0.05
     expert_format: str | None = None  # In place of the mix of Q4_K_M.
 
 
@@ -91,9 +93,8 @@ def _tensors(shape: Shape) -> Iterator[Tensor]:
         yield matrix(f"{block}.ffn_gate_inp", "F32", experts, hidden)
         yield matrix(f"{block}.ffn_gate_exps", chosen or "Q4_K", experts, inner, hidden)
         yield matrix(f"{block}.ffn_up_exps", chosen or "Q4_K", experts, inner, hidden)
-        yield matrix(
-            f"{block}.ffn_down_exps", chosen or better, experts, hidden, inner, gain=4 * gain
-        )
+        down = f"{block}.ffn_down_exps", chosen or better
+        yield matrix(*down, experts, hidden, inner, gain=shape.expert_gain)
 
 
 def write_model(folder: Path, shape: Shape, skewed: bool = False) -> Path:

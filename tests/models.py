@@ -24,6 +24,7 @@ TINY = synthetic.Shape(
     vocabulary=VOCABULARY,
     positions=1024,
     branch_gain=0.5,
+    expert_gain=2.0,
 )
 
 
