@@ -31,7 +31,7 @@ ORIGINAL = "original_max_position_embeddings"
 # Converting Qwen3.8-Flash-Next alters names that others need, so it is last.
 CONVERTED = [*FAMILIES, *PLAINER_FAMILIES, "minimax-m3", *STREAM_FAMILIES]
 # The interpreter is slow. Between them these use every GPU kernel and every option of one.
-INTERPRETED = ["granite", "minimax", "gpt-oss", "deepseek-v3", "qwen3.5"]
+INTERPRETED = ["granite", "minimax", "gpt-oss", "deepseek-v3", "glm-dsa", "qwen3.5"]
 ON_GPU = [
     *INTERPRETED,
     *on_a_gpu(*(f for f in CONVERTED if f not in INTERPRETED)),
