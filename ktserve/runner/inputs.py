@@ -106,7 +106,7 @@ class InputBuffer:
         size = 4 * tokens + 5 * sequences + 7 * _ALIGNMENT + len(windows) * for_group
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
         # A step on the CPU leaves the caches cold, which makes each call of torch costly.
-        self._on_host = memoryview(self._buffer.numpy()) if self._buffer.is_cpu else None
+        self._on_host = self._buffer.numpy().data if self._buffer.is_cpu else None
 
     def upload(self, packed: Packed) -> None:
         count = len(packed.values)
