@@ -24,9 +24,14 @@ GLM_FLASH_LAYERS = ["linear_attention", "deepseek_sparse_attention"]
 FLASH_NEXT = {"layer_types": ["linear_attention", "full_attention"], "ple_layer_ids": [1]}
 FLASH_NEXT |= {"ngram_vocab_size_base": 1000, "indexer_budget": 256}
 
-# transformers' defaults are GLM-5's sizes, but not Granite 3.1 1B-A400M's.
+# transformers' defaults are a released model's sizes, but not Granite 3.1 1B-A400M's.
 SIZES_BY_TYPE = {
     "glm_moe_dsa": {"mlp_layer_types": ["dense", "sparse"], "num_hidden_layers": 2},
+    "glm4_moe_lite": {"mlp_layer_types": ["dense", "sparse"], "num_hidden_layers": 2},
+    "minimax_m3_vl_text": {"mlp_layer_types": ["dense", "sparse"], "num_hidden_layers": 2}
+    | {"layer_types": ["full_attention", "minimax_m3_sparse"], "index_topk_blocks": 2},
+    "mistral": {},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2},
     "granitemoe": {"hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16}
     | {"num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 8}
     | {"attention_multiplier": 1 / 64},
@@ -37,7 +42,9 @@ def config_file(name, folder):
     if name not in SIZES_BY_TYPE:
         return next(DATA.glob(f"**/configs/{name}.json"))
     config = AutoConfig.for_model(name, **SIZES_BY_TYPE[name])
-    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config.architectures = [
+        type(config).__name__.removesuffix("Config").removesuffix("Text") + "ForCausalLM"
+    ]
     config.to_json_file(folder / "real.json", use_diff=False)
     return folder / "real.json"
 
@@ -56,14 +63,18 @@ def config_file(name, folder):
         ("GLM-5.3", "Q4_K_M", GLM | {"indexer_types": ["full", "shared"]}),
         ("GLM-5.3-Flash", "Q4_K_M", GLM | {"layer_types": GLM_FLASH_LAYERS}),
         ("glm_moe_dsa", "Q4_K_M", {}),
+        ("glm4_moe_lite", "Q4_K_M", {}),
         ("granitemoe", "Q4_K_M", {}),
         ("Kimi-K2.5", "Q4_K_M", {}),
         ("MiniMax-M2", "FP8", {"num_local_experts": 16}),
+        ("minimax_m3_vl_text", "Q4_K_M", {"num_local_experts": 8}),
+        ("mistral", "Q4_K_M", {}),
         ("Mixtral-8x7B-v0.1", "Q4_K_M", {}),
         ("Qwen1.5-MoE-A2.7B", "Q4_K_M", {}),
         ("Qwen3-30B-A3B", "IQ2_XXS", {}),
         ("Qwen3-Next-80B-A3B", "Q4_K_M", {"num_hidden_layers": 4}),
         ("Qwen3.5-35B-A3B", "FP8", {"num_hidden_layers": 4}),
+        ("qwen3_5_text", "Q4_K_M", {}),
         ("Qwen3.8-Flash-Next", "Q4_K_M", FLASH_NEXT),
         ("gpt-oss-20b", "MXFP4", {}),
     ],
