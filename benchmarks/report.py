@@ -15,7 +15,8 @@ def cpu_name() -> str:
 def figure(runs: Sequence[float]) -> str:
     median = statistics.median(runs)
     digits = 0 if median >= 100 else 1 if median >= 10 else 2
-    return f"{median:.{digits}f} ({min(runs):.{digits}f}-{max(runs):.{digits}f})"
+    spread = f" ({min(runs):.{digits}f}-{max(runs):.{digits}f})" if len(runs) > 1 else ""
+    return f"{median:.{digits}f}{spread}"
 
 
 def ratio(top: Sequence[float], bottom: Sequence[float]) -> str:
