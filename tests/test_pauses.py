@@ -1,7 +1,10 @@
 """Open streams decode between the layers of a long prompt's step, which changes no answer."""
 
+import time
+
 import pytest
 
+from ktserve.operators.ngram_rows import RowReader
 from ktserve.runner import runner
 from ktserve.scheduler import scheduler
 from tests import deepseek_v4, heads, models, stream_heads
@@ -46,6 +49,21 @@ def interrupted(llm):
     [long] = llm.generate([LONG], max_tokens=3, **GREEDY)
     assert long.cached_tokens >= 48
     return [list(stream)[-1].completion, long]
+
+
+def test_no_pause_comes_while_ngram_rows_are_read(monkeypatch, tmp_path, pauses):
+    llm = Watched(monkeypatch, WRITERS["qwen4-exp"](tmp_path, "qwen4-exp"), "cpu", **FLAGS).llm
+    read, during = RowReader.read, []
+
+    def slowly(self, rows, pinned):
+        if len(rows) > 500:
+            time.sleep(0.2)
+            during.append(len(pauses))
+        return read(self, rows, pinned)
+
+    monkeypatch.setattr(RowReader, "read", slowly)
+    interrupted(llm)
+    assert pauses and during == [0]
 
 
 @pytest.mark.parametrize("family", ["gpt-oss", "glm-dsa", "gemma4", *WRITERS])

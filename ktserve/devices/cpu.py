@@ -87,7 +87,7 @@ class CpuDevice:
     ) -> None:
         self.isa, self.context = isa, native.Context(isa, list(cpus), nodes)
         self.leader_cpu = cpus[0]
-        # Held by a thread that keeps the pool for long, so that others can do without it.
+        # Held while a job may keep the pool for long. No GPU may then start waiting for the pool.
         self.long_job = threading.Lock()
         # A matrix is split between nodes, in parts that can be smaller than a huge page.
         self.wants_huge_pages = nodes == 1

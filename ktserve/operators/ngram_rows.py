@@ -33,7 +33,7 @@ class RowReader:
     """Unlike a mapping, reads report a failing disk or a changed file as an error."""
 
     def __init__(self, table: NgramTable, cpu: CpuDevice) -> None:
-        self._cpu, self._alone = cpu, native.Context(cpu.isa, [-1], 1)
+        self._pool, self._alone = cpu.context, native.Context(cpu.isa, [-1], 1)
         shards, first = table.shards, table.shards[0]
         opened = {path: _open(path) for path in {shard.file for shard in shards}}
         self.columns, is_fp8 = first.columns, first.format_name == SCALED_FP8
@@ -49,10 +49,6 @@ class RowReader:
         """float32 [rows, columns]."""
         ids = np.ascontiguousarray(rows, np.int64)
         out = torch.empty(len(ids), self.columns, dtype=torch.float32, pin_memory=pinned)
-        call = native.look_up_rows(self._table, ids.ctypes.data, len(ids), out.data_ptr())
-        if len(ids) <= _MOST_ROWS_ALONE:
-            self._alone.run(call)
-        else:
-            with self._cpu.long_job:
-                self._cpu.context.run(call)
+        context = self._alone if len(ids) <= _MOST_ROWS_ALONE else self._pool
+        context.run(native.look_up_rows(self._table, ids.ctypes.data, len(ids), out.data_ptr()))
         return out

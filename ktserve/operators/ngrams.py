@@ -48,7 +48,7 @@ class NgramMixer(Mixer):
         shape = (MOST_CAPTURED_TOKENS, self.key_proj.in_features)
         self._fixed_rows = self.kernels.zeros(shape, torch.float32)
         self._long_rows: list[Future[torch.Tensor]] = []
-        self._thread = ThreadPoolExecutor(1, "ngrams")
+        self._thread, self._long_job = ThreadPoolExecutor(1, "ngrams"), runtime.cpu.long_job
 
     def state_tensors(self) -> list[torch.Tensor]:
         return [self.convolution.histories]
@@ -57,8 +57,15 @@ class NgramMixer(Mixer):
         """Takes what NgramHash.rows does, for each token of the next step."""
         if len(ngrams) <= len(self._fixed_rows):
             self._fixed_rows[: len(ngrams)].copy_(self._read(ngrams), non_blocking=True)
-        else:
-            self._long_rows = [self._thread.submit(self._read, ngrams)]
+            return
+        self._long_job.acquire()
+        self._long_rows = [self._thread.submit(self._read_as_long_job, ngrams)]
+
+    def _read_as_long_job(self, ngrams: np.ndarray) -> torch.Tensor:
+        try:
+            return self._read(ngrams)
+        finally:
+            self._long_job.release()
 
     def _read(self, ngrams: np.ndarray) -> torch.Tensor:
         rows = self.hash.rows(ngrams).ravel()

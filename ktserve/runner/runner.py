@@ -116,6 +116,9 @@ class Runner:
         x = batch.token_ids
         for units in (*(range(unit, unit + 1) for unit in early), range(last_layer, norm + 1)):
             if units.start > 1:
+                # A step that runs during the pause needs the pool.
+                with self.model.runtime.cpu.long_job:
+                    pass
                 yield
             if self.feed.uploaded is not packed:
                 self.feed.upload(packed, replayed=False, resumed=True)
