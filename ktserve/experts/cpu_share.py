@@ -65,7 +65,7 @@ class CpuShare:
         weights: torch.Tensor,
         rows: np.ndarray | None = None,
     ) -> None:
-        """Of all rows, it need not wait for the routing. A `start` may follow, or not."""
+        """Without `rows` it takes all, and can precede the routing. A `start` need not follow."""
         count = len(x if rows is None else rows)
         host_x, host_weights, out = (buffer[:count] for buffer in self._buffers)
         self._rows = None if rows is None else self._listed[:count].copy_(torch.from_numpy(rows))

@@ -24,7 +24,7 @@ class Stages:
     def __init__(self, model: LoadedModel) -> None:
         self._trunk, meta_model = model.trunk, model.plan.meta_model
         layers = meta_model.config.num_hidden_layers
-        self._end = layers + 3
+        self._end = max((stage.units.stop for stage in model.stages), default=0)
         ngrams = meta_model.operators(NgramMixer)
         first_late = min((layer.layer_idx + 1 for layer in ngrams), default=self._end)
         starts = [first_late]
