@@ -140,11 +140,11 @@ class Server:
                 times.append(time.perf_counter())
                 if len(times) == 1:
                     reads.append(_bytes_read(self._family))
-        if not times:  # Its tokens are only part of a character.
+        if not times and max_tokens <= 2:  # So few tokens may be only part of a character.
             times, reads = [time.perf_counter()], [*reads, _bytes_read(self._family)]
         usage = ending.get("usage", {})
         cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
-        if usage.get("completion_tokens") != max_tokens or cached > most_cached + 1:
+        if usage.get("completion_tokens") != max_tokens or cached > most_cached + 1 or not times:
             raise RuntimeError(f"not the work that was asked for: {ending}\n{self.log()[-3000:]}")
         read = (reads[1] - reads[0], _bytes_read(self._family) - reads[1])
         accepted = ending.get("timings", {}).get("draft_n_accepted", 0)
