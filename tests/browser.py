@@ -92,6 +92,9 @@ class Tab:
         yield
         self.wait_until(lambda: len(self.engine.requests) > before)
         expect(self.page.locator("#send")).to_have_text("Send")
+        # The button changes at once and the transcript in the next frame. Until then, `.last`
+        # would find a control of the turn before.
+        self.page.evaluate("new Promise((drawn) => requestAnimationFrame(drawn))")
 
     def begin(self, text):
         opened, engine = queue.SimpleQueue(), self.engine
@@ -122,6 +125,10 @@ class Tab:
         self.box.fill("")
         self.box.press("ControlOrMeta+v")
         return self.box.input_value()
+
+    def expect_copied(self, text):
+        """The page writes to the clipboard some time after the click."""
+        self.wait_until(lambda: self.paste() == text)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,10 @@ import subprocess
 import sys
 import threading
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import httpx
 from tokenizers import Tokenizer
@@ -48,6 +50,13 @@ def until(condition):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return value
+
+
+def leave_when(condition, url, route, body):
+    """Posts a request, and hangs up without reading once the server has got as far as that."""
+    with contextlib.closing(HTTPConnection(urlsplit(url).netloc)) as connection:
+        connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
+        until(condition)
 
 
 class Hosted:

@@ -2,14 +2,13 @@
 
 import json
 import re
-import time
 
 import anthropic
-import httpx
 import openai
 import pytest
 
 from ktserve.api import exchange
+from tests.hosting import leave_when, until
 from tests.scripted import scripted_server
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -270,12 +269,8 @@ def test_long_waits_send_keep_alives(api, monkeypatch, route, sign):
 @pytest.mark.parametrize("route", STREAMS)
 def test_a_client_that_leaves_cancels_and_a_failure_is_reported(api, route, stream):
     api.engine.script, body = None, STREAMS[route] | {"stream": stream}
-    with pytest.raises(httpx.ReadTimeout):
-        api.http.post(route, json=body, timeout=httpx.Timeout(30, read=0.5))
-    deadline = time.monotonic() + 30
-    while not api.engine.requests or api.engine.requests[0].id not in api.engine.cancelled:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    leave_when(lambda: api.engine.requests, api.url, route, body)
+    until(lambda: api.engine.requests[0].id in api.engine.cancelled)
     api.engine.script = RuntimeError("it broke")
     reply = api.http.post(route, json=body)
     assert (reply.status_code, "it broke" in reply.text) == (200 if stream else 500, True)

@@ -53,9 +53,9 @@ def test_a_reply_is_markdown_and_never_html(tab):
     page.locator("#turns summary").click()
     expect(page.get_by_text("A <i>thought</i>")).to_be_visible()
     tab.button("Copy code").click()
-    assert tab.paste() == "<script>x</script>"
+    tab.expect_copied("<script>x</script>")
     tab.button("Copy reply").click()
-    assert tab.paste() == REPLY.partition("</think>")[2]
+    tab.expect_copied(REPLY.partition("</think>")[2])
 
 
 def test_a_selection_outlives_streaming(tab):
@@ -166,7 +166,7 @@ def test_it_works_on_a_phone_over_the_lan(browser, server):
         assert [page.locator(s).evaluate(overflow) for s in ("html", "#transcript")] == [0, 0]
         assert page.locator(".table").evaluate(overflow) > 0
         tab.button("Copy code").tap()
-        assert tab.paste() == "code " * 40
+        tab.expect_copied("code " * 40)
         expect(tab.titles).to_be_hidden()
         tab.button("Chats").tap()
         tab.titles.tap()
