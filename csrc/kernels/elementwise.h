@@ -91,13 +91,19 @@ void rms_norm(const float* x, const float* weight, float epsilon, float gain, in
   }
 }
 
-float exponentiate(float* x, int width) {
-  constexpr float kNothing = -__builtin_inff();
-  Floats peaks = splat(kNothing), sums{};
+constexpr float kNothing = -__builtin_inff();
+
+KT_INLINE float largest(const float* x, int width) {
+  Floats peaks = splat(kNothing);
   for (int i = 0; i < width; i += kLanes) {
     peaks = larger(peaks, load_some(x + i, width - i, kNothing));
   }
-  const float peak = lane_max(peaks);
+  return lane_max(peaks);
+}
+
+// x = exp(x - peak); returns the sum.
+KT_INLINE float exponentiate_below(float peak, float* x, int width) {
+  Floats sums{};
   for (int i = 0; i < width; i += kLanes) {
     const Floats value = exponential(load_some(x + i, width - i, kNothing) - peak);
     store_some(x + i, value, width - i);
@@ -106,13 +112,15 @@ float exponentiate(float* x, int width) {
   return lane_sum(sums);
 }
 
+float exponentiate(float* x, int width) { return exponentiate_below(largest(x, width), x, width); }
+
 double weigh_logits(const float* logits, float peak, float temperature, int width, float* out) {
   // Summed a span at a time: one float would lose a vocabulary's many small weights.
   double total = 0;
   for (int first = 0; first < width; first += kSpanColumns) {
     Floats sums{};
     for (int i = first; i < smaller(first + kSpanColumns, width); i += kLanes) {
-      const Floats x = load_some(logits + i, width - i, -__builtin_inff());
+      const Floats x = load_some(logits + i, width - i, kNothing);
       const Floats weights = exponential((x - peak) / temperature);
       store_some(out + i, weights, width - i);
       sums += weights;

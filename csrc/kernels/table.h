@@ -21,7 +21,11 @@ struct KvPages {
   int value_dim;
 };
 
-constexpr int kMaxAttentionRows = 8;
+constexpr int kMaxAttentionRows = 48;
+// A context is attended to in blocks that start at multiples of this. Their results are joined in
+// order, so it makes no difference which thread computes which.
+constexpr int kBlockTokens = 256;
+constexpr int kScoreStride = kBlockTokens + 16;
 
 // Query vectors of one sequence that share a key-value head. Row r sees the tokens from
 // starts[r] up to lengths[r]. Neither falls from one row to the next.
@@ -32,13 +36,29 @@ struct AttentionRows {
   float scale;
   int count;
   const float* queries[kMaxAttentionRows];
-  float* outs[kMaxAttentionRows];
   int starts[kMaxAttentionRows];
   int lengths[kMaxAttentionRows];
-  const float* sinks[kMaxAttentionRows];  // A score that takes weight and has no value, or null.
-  float* scores;                          // Scratch: kMaxAttentionRows rows of `score_stride`.
-  size_t score_stride;                    // More than the greatest length, rounded up to 32.
 };
+
+// A row's *partial* result over some tokens is the sum of weight * value, and then this, where
+// weight = exp(scale * query . key - peak). With no tokens `total` is 0, and the rest is garbage.
+struct PartialTail {
+  float peak;
+  float total;  // Of the weights.
+};
+
+namespace {
+
+constexpr int partial_floats(int value_dim) { return value_dim + 16; }
+constexpr int attention_scratch_floats(int key_dim) {
+  return kMaxAttentionRows * kScoreStride + 32 * (key_dim + kBlockTokens);
+}
+
+inline PartialTail& tail_of(float* partial, int value_dim) {
+  return *reinterpret_cast<PartialTail*>(partial + value_dim);
+}
+
+}  // namespace
 
 // With g = min(gate, gate_limit) and u = clamp(up, -up_limit, up_limit), it gives
 // g * sigmoid(alpha * g + cubic * g^3) * (u + up_shift).
@@ -51,17 +71,24 @@ struct Activation {
 };
 
 // state = decay * state; state += strength * key (value - key . state); out = query . state
-struct DeltaStep {
-  float* state;  // [key_dim][value_dim]
+struct DeltaToken {
   const float* query;
   const float* key;
   const float* value;
   float decay;
   float strength;
+  const float* row_decays;  // One for each row of the state in place of `decay`, or null.
+  float* out;
+};
+
+// Consecutive tokens of one head. Either all of them have row decays, or none.
+struct DeltaChunk {
+  float* state;  // [key_dim][value_dim]
   int key_dim;
   int value_dim;  // A multiple of 16.
-  float* out;
-  const float* row_decays;  // One for each row of the state in place of `decay`, or null.
+  const DeltaToken* tokens;
+  int count;
+  float* scratch;  // [key_dim][32]
 };
 
 struct KernelTable {
@@ -77,7 +104,7 @@ struct KernelTable {
   void (*apply_gate)(const float* gate, int width, float* x);
   // out = silu(sum over i of rows[i] * weights[i]), where `weights` is [taps][width]
   void (*convolve)(const float* const* rows, const float* weights, int taps, int width, float* out);
-  void (*delta_step)(const DeltaStep& step);
+  void (*delta_chunk)(const DeltaChunk& chunk);
   // sums[targets[i]][0..16) += weights[i] * rows[i][0..16)
   void (*add_weighted)(const float* rows, const int32_t* targets, const float* weights, int count,
                        float* sums);
@@ -93,7 +120,10 @@ struct KernelTable {
   // Rotates (x[i], x[i + width / 2]); `angles` holds width / 2 cosines, then as many sines.
   void (*rotate)(float* x, const float* angles, int width);
   void (*store_kv)(const KvPages& cache, int head, int slot, const float* key, const float* value);
-  void (*attend)(const AttentionRows& rows);
+  // Gives each row's partial result over one block.
+  void (*attend)(const AttentionRows& rows, int block, float* scratch, float* partials);
+  // Makes `joined` the result over its own tokens and those of `partial`.
+  void (*join_partial)(float* partial, int value_dim, float* joined);
   // One cached vector, in the format of values.
   void (*store_vector)(const float* x, int dim, int bits, uint8_t* to);
   void (*load_vector)(const uint8_t* from, int dim, int bits, float* x);

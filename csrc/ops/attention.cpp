@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/dense_attention.h"
 #include "ops/linear.h"
 #include "ops/selection.h"
 #include "runtime/buffer.h"
@@ -27,55 +28,10 @@ void store(Context& context, const KvPages& cache, const Selection& selection, i
   context.kernels.store_kv(cache, head, slot, key, value);
 }
 
-// Rows [first, last) of a sequence, where row r is head r % group of token r / group.
-struct Piece {
-  int sequence;
-  int first;
-  int last;
-};
-
 void attend(Context& context, const AttentionLayer& layer, const PackedBatch& batch,
             const Selection& selection, Rows queries, float* out) {
   if (selection.chosen) return attend_to_selection(context, layer, batch, selection, queries, out);
-  const int dim = layer.cache.value_dim, group = layer.query_heads / layer.cache.heads;
-  const int head_stride = layer.cache.key_dim + (layer.gated ? dim : 0);
-  int piece_rows = kMaxAttentionRows;
-  while (piece_rows > 1 && batch.tokens * layer.query_heads < piece_rows * context.pool.threads()) {
-    piece_rows /= 2;
-  }
-  std::vector<Piece> pieces;
-  for (int s = 0; s < batch.sequences; ++s) {
-    const int last = batch.token_starts[s + 1] * group;
-    for (int row = batch.token_starts[s] * group; row < last; row += piece_rows) {
-      pieces.push_back({s, row, std::min(last, row + piece_rows)});
-    }
-  }
-
-  context.pool.run(int(pieces.size()) * layer.cache.heads, [&](int task) {
-    const Piece& piece = pieces[task % pieces.size()];
-    AttentionRows rows{};
-    rows.cache = layer.cache;
-    rows.head = int(task / pieces.size());
-    rows.pages = batch.pages + batch.page_starts[piece.sequence];
-    rows.scale = layer.scale;
-    for (int row = piece.first; row < piece.last; ++row, ++rows.count) {
-      const size_t token = row / group, head = rows.head * group + row % group;
-      rows.queries[rows.count] = queries[token] + head * head_stride;
-      rows.outs[rows.count] = out + (token * layer.query_heads + head) * dim;
-      const int length = batch.positions[token] + 1;
-      rows.lengths[rows.count] =
-          layer.window && batch.last_seen ? batch.last_seen[token] + 1 : length;
-      rows.starts[rows.count] = layer.window ? std::max(0, length - layer.window) : 0;
-      rows.sinks[rows.count] = layer.sinks ? layer.sinks + head : nullptr;
-    }
-    thread_local Buffer<float> scores;
-    rows.score_stride = divide_up(rows.lengths[rows.count - 1], 1024) * 1024 + 16;
-    rows.scores = scores.reserve(kMaxAttentionRows * rows.score_stride);
-    context.kernels.attend(rows);
-    for (int r = 0; layer.gated && r < rows.count; ++r) {
-      context.kernels.apply_gate(rows.queries[r] + layer.cache.key_dim, dim, rows.outs[r]);
-    }
-  });
+  attend_to_context(context, layer, batch, queries, out);
 }
 
 }  // namespace

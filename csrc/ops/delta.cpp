@@ -9,6 +9,8 @@
 namespace kt {
 namespace {
 
+constexpr int kChunkTokens = 16;
+
 void to_unit_length(float* x, int width, float scale) {
   float squares = 1e-6f;
   for (int i = 0; i < width; ++i) squares += x[i] * x[i];
@@ -55,11 +57,10 @@ void convolve(Context& context, const DeltaLayer& layer, const PackedBatch& batc
 
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
-// Of one head's key channels. They last until the thread's next call.
-const float* channel_decays(Context& context, const DeltaLayer& layer, int head, const float* a) {
+// Of one head's key channels. `decays` has room for twice as many.
+void channel_decays(Context& context, const DeltaLayer& layer, int head, const float* a,
+                    float* decays) {
   const int dim = layer.key_dim, first = head * dim;
-  thread_local Buffer<float> buffer;
-  float* decays = buffer.reserve(2 * dim);
   float* gates = decays + dim;
   for (int i = 0; i < dim; ++i) {
     gates[i] = -layer.rates[head] * (a[first + i] + layer.rate_biases[first + i]);
@@ -67,7 +68,40 @@ const float* channel_decays(Context& context, const DeltaLayer& layer, int head,
   std::fill_n(decays, dim, layer.least_log_decay);
   context.kernels.apply_gate(gates, dim, decays);
   context.kernels.weigh_logits(decays, 0, 1, dim, decays);
-  return decays;
+}
+
+// Takes the tokens [first, last) into one head's state, and writes their outputs.
+void run_chunk(Context& context, const DeltaLayer& layer, const DeltaInputs& inputs, Rows mixed,
+               int head, int first, int last, float* state, float* out) {
+  const int heads = layer.value_heads, dim = layer.value_dim, key_dim = layer.key_dim;
+  const int keys = layer.key_heads * key_dim;
+  const int key_head =
+      layer.tiled_heads ? head % layer.key_heads : head / (heads / layer.key_heads);
+  thread_local Buffer<float> buffer;
+  float* scratch = buffer.reserve((32 + kChunkTokens + 1) * key_dim);
+  DeltaToken tokens[kChunkTokens];
+  for (int t = first; t < last; ++t) {
+    const float b = inputs.b[t][head], a = inputs.a[t][head];
+    const float decay = std::exp(layer.rates[head] * softplus(a + layer.rate_biases[head]));
+    float* decays = layer.least_log_decay ? scratch + (32 + t - first) * key_dim : nullptr;
+    if (decays) channel_decays(context, layer, head, inputs.a[t], decays);
+    const float* query = mixed[t] + key_head * key_dim;
+    tokens[t - first] = {.query = query,
+                         .key = query + keys,
+                         .value = mixed[t] + 2 * keys + head * dim,
+                         .decay = decay,
+                         .strength = 1 / (1 + std::exp(-b)),
+                         .row_decays = decays,
+                         .out = out + (size_t(t) * heads + head) * dim};
+  }
+  context.kernels.delta_chunk({state, key_dim, dim, tokens, last - first, scratch});
+  for (int t = first; t < last; ++t) {
+    float* row = tokens[t - first].out;
+    context.kernels.rms_norm(row, layer.norm.weight, layer.norm.epsilon, 1, dim, row);
+    const float* gate = inputs.z[t] + head * dim;
+    layer.sigmoid_gate ? context.kernels.apply_gate(gate, dim, row)
+                       : context.kernels.swiglu(gate, row, 0, 1, dim, row, 0);
+  }
 }
 
 }  // namespace
@@ -89,10 +123,8 @@ void delta_net(Context& context, const DeltaLayer& layer, const PackedBatch& bat
   const Rows mixed{buffer.reserve(batch.tokens * channels), channels};
   for (int s = 0; s < batch.sequences; ++s) convolve(context, layer, batch, s, inputs.qkv, mixed);
 
-  const size_t size = layer.key_dim * dim, keys = layer.key_heads * layer.key_dim;
+  const size_t size = layer.key_dim * dim;
   for_each_state(context, batch, int(heads), [&](size_t s, size_t head) {
-    const size_t key_head =
-        layer.tiled_heads ? head % layer.key_heads : head / (heads / layer.key_heads);
     const StateSlots slots = batch.states[s];
     const auto state_in = [&](int slot) { return layer.states + (slot * heads + head) * size; };
     float* state = state_in(slots.write);
@@ -101,23 +133,12 @@ void delta_net(Context& context, const DeltaLayer& layer, const PackedBatch& bat
     } else if (slots.read != slots.write) {
       std::copy_n(state_in(slots.read), size, state);
     }
-    for (int t = batch.token_starts[s]; t < batch.token_starts[s + 1]; ++t) {
-      const float b = inputs.b[t][head], a = inputs.a[t][head];
-      const float decay = std::exp(layer.rates[head] * softplus(a + layer.rate_biases[head]));
-      const float* decays =
-          layer.least_log_decay ? channel_decays(context, layer, head, inputs.a[t]) : nullptr;
-      const float* query = mixed[t] + key_head * layer.key_dim;
-      float* row = out + (t * heads + head) * dim;
-      context.kernels.delta_step({state, query, query + keys, mixed[t] + 2 * keys + head * dim,
-                                  decay, 1 / (1 + std::exp(-b)), layer.key_dim, int(dim), row,
-                                  decays});
-      context.kernels.rms_norm(row, layer.norm.weight, layer.norm.epsilon, 1, int(dim), row);
-      const float* gate = inputs.z[t] + head * dim;
-      layer.sigmoid_gate ? context.kernels.apply_gate(gate, int(dim), row)
-                         : context.kernels.swiglu(gate, row, 0, 1, int(dim), row, 0);
-      if (slots.snapshot >= 0 && t + 1 - batch.token_starts[s] == slots.snapshot_after) {
-        std::copy_n(state, size, state_in(slots.snapshot));
-      }
+    const int end = batch.token_starts[s + 1];
+    const int saved_at = slots.snapshot < 0 ? -1 : batch.token_starts[s] + slots.snapshot_after;
+    for (int first = batch.token_starts[s], last; first < end; first = last) {
+      last = std::min({first + kChunkTokens, end, first < saved_at ? saved_at : end});
+      run_chunk(context, layer, inputs, mixed, int(head), first, last, state, out);
+      if (last == saved_at) std::copy_n(state, size, state_in(slots.snapshot));
     }
   });
   timer.finished(kAttention);
