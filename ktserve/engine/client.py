@@ -9,14 +9,14 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 import psutil
-import zmq
-import zmq.asyncio
 
+from ktserve.engine.channel import Channel
 from ktserve.engine.messages import (
     Cancel,
     Command,
@@ -37,8 +37,7 @@ from ktserve.settings import Settings
 
 # The address of a Unix socket holds 107 bytes.
 _LONGEST_TEMPORARY_FOLDER = 70
-# Reports that are handled in a row, before the event loop's other work gets a turn.
-_REPORTS_A_TURN = 16
+_WATCH_SECONDS = 0.25
 
 OnProgress = Callable[[Loading | Ready], None]
 
@@ -48,7 +47,7 @@ class EngineClient:
 
     def __init__(self) -> None:
         self._streams: dict[int, asyncio.Queue[Output]] = {}
-        self._socket: zmq.asyncio.Socket | None = None
+        self._channel: Channel | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._why_down = "the engine is not running"
         self._status = Status()
@@ -62,20 +61,19 @@ class EngineClient:
         fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
         private = tempfile.mkdtemp(prefix="ktserve-", dir=None if fits else "/tmp")
         address = f"ipc://{private}/engine"
-        context = zmq.asyncio.Context()
         reason = "the server is shutting down"
         try:
-            socket = self._socket = context.socket(zmq.PAIR)
-            socket.hwm = 0
-            socket.bind(address)
+            channel = self._channel = Channel(address, partial(self._take, private, on_progress))
             process = self._process = spawn(address, folder)
             await _send_settings(process, settings)
-            await self._listen(socket, process, private, settings.stall_seconds, on_progress)
+            await _watch(process, channel, settings.stall_seconds)
         except EngineError as error:
             reason = str(error)
             raise
         finally:
-            self._socket, self._heard_at, self._why_down = None, None, reason
+            if self._channel:
+                self._channel.close()
+            self._channel, self._heard_at, self._why_down = None, None, reason
             self._saved.set()
             if self._status_due:
                 self._status_due.set()
@@ -84,7 +82,6 @@ class EngineClient:
             self._streams.clear()
             if self._process:
                 self._process.kill()
-            context.destroy(linger=0)
             shutil.rmtree(private, ignore_errors=True)
 
     async def save_prefixes(self) -> None:
@@ -119,7 +116,7 @@ class EngineClient:
 
     def submit(self, request: Generate, outputs: asyncio.Queue[Output]) -> None:
         """Its outputs go to the queue until the last, or until it is cancelled."""
-        if self._socket is None:
+        if self._channel is None:
             raise EngineError(self._why_down)
         self._streams[request.id] = outputs
         self._send(request)
@@ -129,55 +126,47 @@ class EngineClient:
             self._send(Cancel(request_id))
 
     def _send(self, command: Command) -> None:
-        # The queue has no limit, so this only waits if the engine is gone, which `run` reports.
-        if self._socket is not None:
-            self._socket.send(msgspec.msgpack.encode(command))
+        if self._channel:
+            self._channel.send(command)
 
-    async def _listen(
-        self,
-        socket: zmq.asyncio.Socket,
-        process: subprocess.Popen[bytes],
-        private: str,
-        patience: float,
-        on_progress: OnProgress,
-    ) -> NoReturn:
-        decoder = msgspec.msgpack.Decoder(Report)
-        socket.rcvtimeo, stopped_for, reports = 250, 0.0, 0
-        while True:
-            if (reports := reports + 1) % _REPORTS_A_TURN == 0:
-                await asyncio.sleep(0)
-            # Looked at first, so that the engine's last words are read before its end is reported.
-            status = process.poll()
-            try:
-                report = decoder.decode(await socket.recv())
-            except zmq.Again:
-                if status is not None:
-                    raise EngineError(_describe_exit(status)) from None
-                # A process that is stopped cannot watch itself.
-                is_stopped = psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
-                if (stopped_for := is_stopped * (stopped_for + 0.25)) > patience:
-                    raise EngineError("the engine was stopped by a signal") from None
-                continue
-            if isinstance(report, Outputs):
-                for output in report.outputs:
-                    if stream := self._streams.get(output.id):
-                        stream.put_nowait(output)
-                        if output.finish:
-                            del self._streams[output.id]
-            elif isinstance(report, Status):
-                due, self._status, self._status_due = self._status_due, report, None
-                self._heard_at = time.monotonic()
-                if due:
-                    due.set()
-            elif isinstance(report, SavePrefixes):
-                self._saved.set()
-            elif isinstance(report, Failed):
-                raise EngineError(report.reason)
-            else:
-                # The connection no longer needs its name, and a kill now leaves nothing behind.
-                shutil.rmtree(private, ignore_errors=True)
-                self._heard_at = time.monotonic() if isinstance(report, Ready) else None
-                on_progress(report)
+    def _take(self, private: str, on_progress: OnProgress, report: Report) -> None:
+        if isinstance(report, Outputs):
+            for output in report.outputs:
+                if stream := self._streams.get(output.id):
+                    stream.put_nowait(output)
+                    if output.finish:
+                        del self._streams[output.id]
+        elif isinstance(report, Status):
+            due, self._status, self._status_due = self._status_due, report, None
+            self._heard_at = time.monotonic()
+            if due:
+                due.set()
+        elif isinstance(report, SavePrefixes):
+            self._saved.set()
+        elif isinstance(report, Failed):
+            raise EngineError(report.reason)
+        else:
+            # The connection no longer needs its name, and a kill now leaves nothing behind.
+            shutil.rmtree(private, ignore_errors=True)
+            self._heard_at = time.monotonic() if isinstance(report, Ready) else None
+            on_progress(report)
+
+
+async def _watch(process: subprocess.Popen[bytes], channel: Channel, patience: float) -> NoReturn:
+    stopped_for = 0.0
+    while True:
+        # Looked at first, so that the engine's last words are read before its end is reported.
+        status = process.poll()
+        await asyncio.wait([channel.failure], timeout=_WATCH_SECONDS)
+        if channel.failure.done():
+            raise channel.failure.result()
+        if status is None:
+            # A process that is stopped cannot watch itself.
+            is_stopped = psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+            if (stopped_for := is_stopped * (stopped_for + _WATCH_SECONDS)) > patience:
+                raise EngineError("the engine was stopped by a signal")
+        elif channel.is_drained():
+            raise EngineError(_describe_exit(status))
 
 
 async def _send_settings(process: subprocess.Popen[bytes], settings: Settings) -> None:
