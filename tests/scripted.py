@@ -105,7 +105,9 @@ def scripted_server(folder, context=4096, sight=None, **flags):
         ready = Ready(context, max(tokenizer.end_tokens) + 1, "tiny", 1, sight)
         service.prompts = Prompts(tokenizer, ready, settings)
         service.loading, service._client = None, engine
-        config = uvicorn.Config(create_app(service), log_level="warning", lifespan="off")
+        config = uvicorn.Config(
+            create_app(service), http="h11", log_level="warning", lifespan="off"
+        )
         engine.service = service
         servers.append(uvicorn.Server(config))
         made.set()

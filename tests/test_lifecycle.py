@@ -8,11 +8,12 @@ import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import psutil
 import pytest
 
-from ktserve.api import exchange, http_server, service
+from ktserve.api import body_budget, exchange, http_server, service
 from ktserve.chat.prompts import Prompts
 from tests.hosting import HI, hosted, until, write_model
 
@@ -169,6 +170,29 @@ def test_a_client_that_stops_reading_loses_its_socket(monkeypatch, tmp_path, cap
             with pytest.raises(ConnectionResetError):
                 while connection.recv(1 << 20):
                     pass
+
+
+def test_an_upload_that_stalls_is_refused_and_a_slow_reply_is_not(monkeypatch, tmp_path):
+    body = json.dumps({"prompt": "Hi", "user": "u" * 2000})
+    for name, value in {"STALLED_SECONDS": 1, "OWN_BYTES": 0, "SHARED_BYTES": len(body)}.items():
+        monkeypatch.setattr(body_budget, name, value)
+    write_model(tmp_path / "oak", gate=tmp_path / "gate")
+    with hosted(monkeypatch, models_dir=tmp_path) as up:
+        with contextlib.closing(HTTPConnection("127.0.0.1", up.port)) as stalled:
+            stalled.request("POST", "/v1/completions", body[:-1], {"Content-Length": len(body)})
+            refusal = stalled.getresponse()
+            assert (refusal.status, b"no more of the body" in refusal.read()) == (408, True)
+        # This needs all of the budget, and then waits for longer than an upload may.
+        threading.Timer(1.5, (tmp_path / "gate").touch).start()
+        assert up.http.post("/v1/completions", content=body).json()["choices"][0]["text"] == "Hello"
+
+
+def test_headers_are_bounded(monkeypatch, tmp_path):
+    with hosted(monkeypatch, model_path=write_model(tmp_path)) as up:
+        assert up.http.get("/health", headers={"a": "b" * 15000}).status_code == 200
+        with socket.create_connection(("127.0.0.1", up.port), timeout=60) as connection:
+            connection.sendall(b"GET /health HTTP/1.1\r\na: " + b"b" * 20000)
+            assert connection.recv(12) == b"HTTP/1.1 400"
 
 
 def test_a_large_reply_is_encoded_between_other_work():

@@ -1,13 +1,22 @@
 """Bounds the RAM that large bodies take between them."""
 
+import asyncio
+
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ktserve.api.service import BusyError
+from ktserve.errors import RequestError
 
 # A body is held until its reply ends. Only its bytes past the first of these count against the
 # second, so that large requests never keep out ordinary ones.
 OWN_BYTES = 8 << 20
 SHARED_BYTES = 1 << 30
+# An upload that sends nothing for this long is refused, so that its share is free again.
+STALLED_SECONDS = 120.0
+
+
+class StalledError(RequestError):
+    """The rest of the body did not come."""
 
 
 class BodyBudget:
@@ -18,10 +27,17 @@ class BodyBudget:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         received = share = 0
+        patience: float | None = STALLED_SECONDS
 
         async def counted() -> Message:
-            nonlocal received, share
-            message = await receive()
+            nonlocal received, share, patience
+            try:
+                async with asyncio.timeout(patience):
+                    message = await receive()
+            except TimeoutError:
+                raise StalledError(f"no more of the body came for {patience:g} s") from None
+            # Once the body is whole, this waits only for the client to leave.
+            patience = patience if message.get("more_body") else None
             received += len(message.get("body", b""))
             more = max(0, received - OWN_BYTES) - share
             if self._taken + more > SHARED_BYTES:

@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ktserve.api.bodies import TooLargeError
+from ktserve.api.body_budget import StalledError
 from ktserve.api.catalog import UnknownModelError
 from ktserve.api.exchange import event, json_response, named_event, to_json
 from ktserve.api.service import BusyError, NotReadyError
@@ -14,6 +15,7 @@ from ktserve.errors import EngineError, RequestError, StartupError
 
 STATUSES = {
     TooLargeError: 413,
+    StalledError: 408,
     UnknownModelError: 404,
     RequestError: 400,
     BusyError: 429,

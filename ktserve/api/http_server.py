@@ -33,6 +33,8 @@ class HttpServer(uvicorn.Server):
     ) -> None:
         config = uvicorn.Config(
             app,
+            # uvicorn would prefer httptools if it were installed, which takes headers of any size.
+            http="h11",
             ws="none",
             log_level="warning",
             lifespan="off",

@@ -13,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ktserve.api.access import Guard
 from ktserve.api.bodies import TooLargeError, load_within_limits, read_bytes
-from ktserve.api.body_budget import BodyBudget
+from ktserve.api.body_budget import BodyBudget, StalledError
 from ktserve.api.error_responses import STATUSES, error_response, stream_error
 from ktserve.api.exchange import while_connected
 from ktserve.api.service import BusyError
@@ -81,7 +81,7 @@ class Gateway:
         try:
             body = await read_bytes(Request(scope, receive))
             await while_connected(receive, self._relay(scope, body, send_on), fail_on_ending())
-        except (TooLargeError, BusyError, EngineError) as error:
+        except (TooLargeError, StalledError, BusyError, EngineError) as error:
             if not has_begun:
                 status = 503 if isinstance(error, EngineError) else STATUSES[type(error)]
                 await error_response(path, error, status)(scope, receive, send)
