@@ -28,8 +28,8 @@ from ktserve.weights.recipes import gets_more_bits
 
 # Every embedding has this mean, through which a router row can favour its expert for all tokens.
 EMBEDDING_MEAN = 0.5
-# The spread of those favours. With an expert_gain of 0.2, an LRU over a quarter of 128 experts then
-# hits 75% of the time. A smaller gain gives more hits.
+# The spread of those favours. With the default shape, an LRU over a quarter of the experts then
+# hits 76% of the time in decode. Other widths and gains need other values.
 SKEW = 1.07
 # Larger tensors repeat their rows. Those of experts do so sooner, out of step with the experts.
 _MOST_DISTINCT_ROWS, _MOST_DISTINCT_EXPERT_ROWS = 299_992, 19_014
