@@ -9,6 +9,7 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/kv_pages.h"
+#include "kernels/strip_reader.h"
 
 namespace kt {
 namespace {
@@ -103,31 +104,33 @@ class BlockAttention {
   // Gives (d, v) -> column d of the v-th vector of tokens. It also fetches keys a little ahead,
   // and these tokens' values, which are later read across their pages.
   KT_INLINE auto key_reader(int token) const {
-    const auto two = [&](auto find, int at) { return Pair{find(at), find(at + kLanes)}; };
-    const auto find_keys = [&](int at) { return keys(at); };
-    const Pair own = two(find_keys, token), ahead = two(find_keys, token + 32);
-    const Pair later = two([&](int at) { return values(at); }, token);
+    const uint8_t* own[] = {keys(token), keys(token + kLanes)};
+    const uint8_t* ahead[] = {keys(token + 32), keys(token + 32 + kLanes)};
+    const uint8_t* later[] = {values(token), values(token + kLanes)};
     return [=, dim = key_dim_](int d, int v) __attribute__((always_inline)) {
+      // Two narrow vectors are of one page.
+      const int page = kLanes == kPageTokens ? v : 0;
       const int at = Kv::code_bytes(d / 2 * 2) * kPageTokens;
-      if (v == 0) __builtin_prefetch((d % 2 ? ahead : later).left + at);
-      if (v == 1 && kLanes == kPageTokens) __builtin_prefetch((d % 2 ? ahead : later).right + at);
-      const int lane = 2 * kLanes > kPageTokens ? 0 : token % kPageTokens + v * kLanes;
-      return Kv::key_lanes(v && kLanes == kPageTokens ? own.right : own.left, dim, d, lane);
+      if (page == v) prefetch_line((d % 2 ? ahead : later)[page] + at);
+      return Kv::key_lanes(own[page], dim, d, unsigned(token + v * kLanes) % kPageTokens);
     };
   }
 
   // Calls body(from, to, reader) for each page's tokens, where reader(token, v) gives the v-th
-  // vector of values from column d. It also fetches the next block's keys.
-  template <class Body>
+  // vector of values from column d. It also fetches as much of the next block's keys as has
+  // been read of these values, in the order of their addresses, which RAM serves far faster.
+  template <int kVectors, class Body>
   KT_INLINE void for_value_pages(int from, int to, int d, const Body& body) const {
     const int width = Kv::vector_bytes(value_dim_), dim = value_dim_;
+    const int step = Kv::code_bytes(kVectors * kLanes);
     for (int token = from / kPageTokens * kPageTokens; token < to; token += kPageTokens) {
       const uint8_t* own = values(token);
-      const uint8_t* ahead = keys(token + kBlockTokens) + Kv::byte_of(d);
+      const int read = Kv::code_bytes(d) * kBlockTokens + token * step;
+      const uint8_t* ahead = keys(kBlockTokens + read / width) + read % (kPageTokens * width);
       const auto reader = [=](int at, int v) __attribute__((always_inline)) {
-        const int vector = (at - token) * width;
-        if (v * kLanes % 32 == 0) __builtin_prefetch(ahead + vector + Kv::byte_of(v * kLanes));
-        return Kv::value_lanes(own + vector, dim, d + v * kLanes);
+        const int skipped = Kv::code_bytes(v * kLanes);
+        if (skipped % 64 == 0) prefetch_line(ahead + (at - token) * step + skipped);
+        return Kv::value_lanes(own + (at - token) * width, dim, d + v * kLanes);
       };
       body(token < from ? from : token, smaller(token + kPageTokens, to), reader);
     }
@@ -198,20 +201,21 @@ class BlockAttention {
     const auto add = [&](int from, int to, const auto& values) __attribute__((always_inline)) {
       add_products(mixed, from, to, [&](int r) { return scores(row) + r * kScoreStride; }, values);
     };
-    for_value_pages(begin(row), end(row + kRows - 1), d, add);
+    for_value_pages<kVectors>(begin(row), end(row + kRows - 1), d, add);
     store_sums(mixed, row, d);
   }
 
   template <int kVectors>
   void mix_panel(int first, int last, int d) const {
     float* panel = panel_;
-    for_value_pages(begin(first), end(last - 1), d, [&](int from, int to, const auto& values) {
-      for (int token = from; token < to; ++token) {
-        KT_UNROLL
-        for (int v = 0; v < kVectors; ++v)
-          store(panel + (2 * token + v) * kLanes, values(token, v));
-      }
-    });
+    for_value_pages<kVectors>(begin(first), end(last - 1), d,
+                              [&](int from, int to, const auto& values) {
+                                for (int token = from; token < to; ++token) {
+                                  KT_UNROLL
+                                  for (int v = 0; v < kVectors; ++v)
+                                    store(panel + (2 * token + v) * kLanes, values(token, v));
+                                }
+                              });
     for_row_groups<kPanelRows>(first, last, [&]<int kRows>(int row) {
       Floats mixed[kRows][kVectors] = {};
       const auto weights = [&](int r) { return scores(row) + r * kScoreStride; };
@@ -225,11 +229,6 @@ class BlockAttention {
     for (; d + 2 * kLanes <= value_dim_; d += 2 * kLanes) mix_panel<2>(first, last, d);
     if (d < value_dim_) mix_panel<1>(first, last, d);
   }
-
-  struct Pair {
-    const uint8_t* left;
-    const uint8_t* right;
-  };
 
   const AttentionRows& rows_;
   const int offset_, key_dim_, value_dim_;
