@@ -18,8 +18,14 @@ from benchmarks.chart import HEADING, cells
 from benchmarks.jobs import Job
 from benchmarks.servers import KTSERVE, started
 from benchmarks.synthetic import set_routing
-from benchmarks.workloads import CPU_CASE, HYBRID_CASES, Case, Side
+from benchmarks.workloads import CPU_CASES, HYBRID_CASES, Case, Side
 from ktserve.weights.gguf_files import find_gguf_shards
+
+# Each one's cases, and those that run unless some are named.
+_WORKLOADS = {
+    "cpu": (CPU_CASES, ["short"]),
+    "hybrid": (HYBRID_CASES, ["ram", "quarter", "skewed", "vram"]),
+}
 
 
 def _peer_command(arguments: argparse.Namespace, threads: int, flags: str) -> list[str]:
@@ -103,13 +109,13 @@ def _run(arguments: argparse.Namespace, case: Case, saved: dict[str, Any]) -> bo
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("workload", choices=["cpu", "hybrid"])
+    add("workload", choices=_WORKLOADS)
     add("--llama_server", help="without it, ktserve runs alone")
     add("--model_path", type=Path, required=True)
     add("--gguf_path", type=Path)
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
     add("--peer_threads", type=int, help="for its decode; the best of three if unset")
-    add("--cases", nargs="+", choices=HYBRID_CASES, default=["ram", "quarter", "skewed", "vram"])
+    add("--cases", nargs="+", choices=[*CPU_CASES, *HYBRID_CASES])
     add("--jobs", default=".*", help="a regular expression for the names of those to run")
     add("--peer_jobs", default=".*", help="the same, for those that llama.cpp runs too")
     add("--flags", default="", help="more for ktserve")
@@ -119,16 +125,19 @@ def _parse_arguments() -> argparse.Namespace:
     add("--shrink", type=int, default=1, help="divides every length, for a rehearsal")
     add("--json", type=Path, help="where to save every run")
     arguments = parser.parse_args()
+    known, usual = _WORKLOADS[arguments.workload]
+    if others := [name for name in arguments.cases or [] if name not in known]:
+        parser.error(f"{others[0]} is not a case of the {arguments.workload} workload")
+    arguments.cases = [known[name] for name in arguments.cases or usual]
     arguments.gguf_path = arguments.gguf_path or find_gguf_shards(arguments.model_path)[0]
     return arguments
 
 
 def main() -> None:
     arguments = _parse_arguments()
-    hardware, cases, notes = report.cpu_name(), [CPU_CASE], []
+    hardware, cases, notes = report.cpu_name(), arguments.cases, []
     if arguments.workload == "hybrid":
         hardware += f", {gpu_query('name')}"
-        cases = [HYBRID_CASES[name] for name in arguments.cases]
     if arguments.llama_server:
         arguments.peer_threads = arguments.peer_threads or _best_peer_threads(arguments, cases[0])
         notes.append(f"llama.cpp decodes on {arguments.peer_threads} threads")

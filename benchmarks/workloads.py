@@ -52,13 +52,26 @@ def _cache(mib: int, cpu_share: float) -> str:
     return f"--moe-cache-mib {mib} --moe-cache-cpu-share {cpu_share}"
 
 
-CPU_CASE = Case(
-    "CPU only",
-    "--cache_lens 4096",
-    [Side("-c 4096 -np 1")],
-    [_prefill(512), Job("decode", "decode", 16, 128), _DECODE._replace(name="decode after 512")],
-    skew=None,
-)
+CPU_CASES = {
+    "short": Case(
+        "CPU only",
+        "--cache_lens 4096",
+        [Side("-c 4096 -np 1")],
+        [
+            _prefill(512),
+            Job("decode", "decode", 16, 128),
+            _DECODE._replace(name="decode after 512"),
+        ],
+        skew=None,
+    ),
+    "long": Case(
+        "CPU only, 8K",
+        "--cache_lens 9216",
+        [Side("-c 9216 -np 1"), Side("-c 9216 -np 1 -fa off")],
+        [_prefill(8192), _decode_at(8)],
+        skew=None,
+    ),
+}
 
 _QUARTER = [Side(f"{_OFFLOADED} {_cache(4400, share)}") for share in (0, 0.4, 0.7)]
 # Within 12 GB of VRAM: whole layers of experts, or a cache beside as few as RAM calls for.
