@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-from http.client import HTTPConnection
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -52,11 +51,15 @@ def until(condition):
     return value
 
 
-def leave_when(condition, url, route, body):
-    """Posts a request, and hangs up without reading once the server has got as far as that."""
-    with contextlib.closing(HTTPConnection(urlsplit(url).netloc)) as connection:
-        connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
-        until(condition)
+def posted(up, path, body):
+    """A connection that has sent its request, and has room for little of the answer."""
+    data, connection = json.dumps(body).encode(), socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.settimeout(120)
+    connection.connect(("127.0.0.1", urlsplit(up.url).port))
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data)
+    return connection
 
 
 class Hosted:

@@ -15,7 +15,7 @@ import pytest
 
 from ktserve.api import body_budget, exchange, http_server, service
 from ktserve.chat.prompts import Prompts
-from tests.hosting import HI, hosted, until, write_model
+from tests.hosting import HI, hosted, posted, until, write_model
 
 # Each protocol's stream, and how it tells of an error.
 STREAMS = {
@@ -32,17 +32,6 @@ def restart(up):
     count = len(up.engines)
     up.engines[-1].kill()
     until(lambda: len(up.engines) > count)
-
-
-def posted(up, path, body):
-    """A connection that has sent its request, and has room for little of the answer."""
-    data, connection = json.dumps(body).encode(), socket.socket()
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    connection.settimeout(120)
-    connection.connect(("127.0.0.1", up.port))
-    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(data)}\r\n\r\n"
-    connection.sendall(head.encode() + data)
-    return connection
 
 
 def test_a_restart_reads_the_tokenizer_that_goes_with_the_weights(monkeypatch, tmp_path):

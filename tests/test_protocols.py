@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from ktserve.api import exchange
-from tests.hosting import leave_when, until
+from tests.hosting import posted, until
 from tests.scripted import scripted_server
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -269,7 +269,9 @@ def test_long_waits_send_keep_alives(api, monkeypatch, route, sign):
 @pytest.mark.parametrize("route", STREAMS)
 def test_a_client_that_leaves_cancels_and_a_failure_is_reported(api, route, stream):
     api.engine.script, body = None, STREAMS[route] | {"stream": stream}
-    leave_when(lambda: api.engine.requests, api.url, route, body)
+    with posted(api, route, body):
+        until(lambda: api.engine.requests)
+        assert api.engine.requests[0].id not in api.engine.cancelled
     until(lambda: api.engine.requests[0].id in api.engine.cancelled)
     api.engine.script = RuntimeError("it broke")
     reply = api.http.post(route, json=body)

@@ -1,6 +1,7 @@
 """--models_dir: which model answers, when it is loaded, and when its process ends."""
 
 import math
+import select
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -8,7 +9,7 @@ import psutil
 import pytest
 
 from ktserve.durations import parse_duration
-from tests.hosting import HI, hosted, leave_when, until, write_model
+from tests.hosting import HI, hosted, posted, until, write_model
 from tests.serving import running
 
 ROUTES = {
@@ -134,11 +135,9 @@ def test_models_take_turns_and_each_turn_serves_all_who_wait(up, tmp_path):
 
 def test_a_client_that_stops_waiting_holds_up_nobody(up, tmp_path):
     write_model(tmp_path / "Ash", gate=tmp_path / "never")
-
-    def is_loading():
-        return up.http.get("/status").json().get("phase") == "loading weights"
-
-    leave_when(is_loading, up.url, "/api/chat", {"model": "Ash"})
+    with posted(up, "/api/chat", {"model": "Ash"}) as connection:
+        until(lambda: up.http.get("/status").json().get("phase") == "loading weights")
+        assert not select.select([connection], [], [], 0)[0]
     until(lambda: not up.host._waiting)
     assert (states(up)["Ash"], up.http.get("/health").status_code) == ("loading", 200)
     assert up.says("birch") == "birchen"
