@@ -56,7 +56,7 @@ CPU_CASES = {
     "short": Case(
         "CPU only",
         "--cache_lens 4096",
-        [Side("-c 4096 -np 1")],
+        [Side("-c 4096 -np 1"), Side("-c 4096 -np 1 -fa off")],
         [
             _prefill(512),
             Job("decode", "decode", 16, 128),
