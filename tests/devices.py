@@ -13,6 +13,7 @@ from benchmarks.blocks import dequantise, random_rows
 from ktserve.devices import cuda
 from ktserve.devices.cpu import CpuDevice
 from ktserve.devices.cuda import CudaDevice
+from ktserve.devices.piecewise import PaddedRun
 from ktserve.engine import engine
 from ktserve.kernels.cpu.extension import native
 from ktserve.kernels.sizes import GpuSizes
@@ -42,6 +43,13 @@ class InterpretedGpu(CudaDevice):
             finally:
                 self.is_capturing = False
 
+        return replay
+
+    def capture_piecewise(self, step, size, trial):
+        def replay(batch):
+            self._run_handled(step, size, PaddedRun(batch, size))
+
+        replay(trial)
         return replay
 
 

@@ -10,8 +10,10 @@ import torch
 from ktserve.devices.cpu import CpuDevice, experts_at_once
 from ktserve.devices.flashinfer import FlashInferAttention
 from ktserve.devices.memory import huge_pages
+from ktserve.devices.piecewise import AnyBatch, Handler, PaddedRun, PiecewiseGraph
 from ktserve.devices.pinning import pin
 from ktserve.errors import StartupError, one_line
+from ktserve.kernels.batch import Batch
 from ktserve.kernels.gpu import activation, rowwise
 from ktserve.kernels.gpu.attention import (
     compressed,
@@ -57,6 +59,7 @@ class CudaDevice:
         self.sizes = sizes
         # Whether the kernels being launched are those of a CUDA graph.
         self.is_capturing = False
+        self._handler: Handler | None = None
 
         self.embed = self.as_current(linear.embed)
         self.linear = self.as_current(linear.linear)
@@ -67,16 +70,15 @@ class CudaDevice:
         self.soft_cap = self.as_current(activation.soft_cap)
         self.route = self.as_current(rowwise.route)
         self.fill_awaited_tokens = self.as_current(rowwise.fill_awaited_tokens)
-        self.attention = self.as_current(gqa.attention)
-        self.store_index_keys = self.as_current(index_keys.store_index_keys)
-        self.select = self.as_current(selection.select)
-        self.selected_attention = self.as_current(selected_gqa.selected_attention)
-        self.latent_attention = self.as_current(mla.latent_attention)
-        self.compress = self.as_current(compressor.compress)
-        self.rotate_pairs = self.as_current(compressor.rotate_pairs)
-        self.compressed_attention = self.as_current(compressed.compressed_attention)
-        self.delta_net = self.as_current(delta.delta_net)
-        self.convolve = self.as_current(convolution.convolve)
+        self.attention = self._eager(gqa.attention)
+        self.store_index_keys = self._eager(index_keys.store_index_keys)
+        self.select = self._eager(selection.select)
+        self.selected_attention = self._eager(selected_gqa.selected_attention)
+        self.latent_attention = self._eager(mla.latent_attention)
+        self.compress = self._eager(compressor.compress)
+        self.compressed_attention = self._eager(compressed.compressed_attention)
+        self.delta_net = self._eager(delta.delta_net)
+        self.convolve = self._eager(convolution.convolve)
         self.streams: StreamKernels = TritonStreams(self.as_current)
 
     def use_flashinfer(self) -> None:
@@ -88,7 +90,7 @@ class CudaDevice:
                 one_line(error),
             )
             return
-        self.attention = self.as_current(self._flashinfer)
+        self.attention = self._eager(self._flashinfer)
 
     def as_current(self, function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
         """Triton launches on the current GPU, whichever holds the tensors."""
@@ -99,6 +101,24 @@ class CudaDevice:
                 return function(*args, **kwargs)
 
         return call
+
+    def _eager(self, kernel: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
+        """For a kernel that takes the batch, which a piecewise graph leaves out."""
+        launch: Any = self.as_current(kernel)
+
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+            if self._handler:
+                return self._handler(launch, args, **kwargs)
+            return launch(*args, **kwargs)
+
+        return call
+
+    def rotate_pairs(
+        self, x: torch.Tensor, heads: int, angles: torch.Tensor, batch: Batch
+    ) -> torch.Tensor:
+        # The table of angles has no row for each token, so it is no argument of the eager call.
+        rotate = self._eager(lambda rows, step: compressor.rotate_pairs(rows, heads, angles, step))
+        return rotate(x, batch)
 
     def _interleaved(self, tensor: StoredTensor) -> Matrix:
         shape = MatrixShape.of(tensor)
@@ -168,6 +188,29 @@ class CudaDevice:
             return out
 
         return replay
+
+    def capture_piecewise(
+        self, step: Callable[[AnyBatch], None], size: int, trial: Batch
+    ) -> Callable[[Batch], None]:
+        """Gives a way to repeat `step` for any batch of up to `size` tokens."""
+        self._run_handled(step, size, run := PaddedRun(trial, size))
+        self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
+        graph = PiecewiseGraph(self.device, self._graph_pool, iter(run.results))
+        torch.cuda.synchronize(self.device)
+        with torch.cuda.device(self.device), torch.cuda.stream(self._graph_stream):
+            graph.begin()
+            try:
+                self._run_handled(step, size, graph)
+            finally:
+                graph.end()
+        return graph.replay
+
+    def _run_handled(self, step: Callable[[AnyBatch], None], size: int, handler: Handler) -> None:
+        self._handler = handler
+        try:
+            step(AnyBatch(size))
+        finally:
+            self._handler = None
 
     def beside(self, work: Callable[[], Value]) -> Callable[[], Value]:
         side = self._side_stream

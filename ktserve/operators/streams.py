@@ -97,16 +97,17 @@ class StreamTrunk(Trunk):
             state.streams = state.settled().to(ngrams.kernels.device)
             ngrams(state.streams, batch)
         x, shares = state.read(_child(layer, _BEFORE_MIXER), layer._modules.get("input_layernorm"))
-        branch, ids = mixer_of(layer)(x, batch), batch.token_ids
+        branch = mixer_of(layer)(x, batch)
         if rows is not None:
-            kept = (each[rows.to(each.device)] for each in (state.streams, branch, shares, ids))
-            state.streams, branch, shares, ids = kept
+            kept = (each[rows.to(each.device)] for each in (state.streams, branch, shares))
+            state.streams, branch, shares = kept
             if not len(rows):
                 return
         state.pending = branch.contiguous(), shares
         norm = layer._modules.get("post_attention_layernorm")
         x, shares = state.read(_child(layer, _BEFORE_MLP), norm)
         if getattr(mlp := layer.get_submodule("mlp"), "is_hash", False):
+            ids = batch.token_ids if rows is None else batch.token_ids[rows]
             branch = mlp(x[None], ids.to(x.device))[0]
         else:
             branch = feed_forward(layer, x)

@@ -94,6 +94,12 @@ class Plan:
         homes = self.homes.get(device) if device != "cpu" else None
         return Workspace(needed, int(homes.sizes_after_slots(whole - needed).sum()) if homes else 0)
 
+    def has_room_for_step(self, device: str, tokens: int) -> bool:
+        """Whether what it leaves free could hold another step's activations for good."""
+        homes, step = self.homes.get(device), self.chosen._replace(chunk_tokens=tokens)
+        free = self.costs.room(device, self.chosen) - (homes.vram if homes else 0)
+        return self.costs.activations(device, step) <= free
+
     def sizes(self, device: str) -> dict[str, int]:
         """An expert counts among the weights of its home, and a copy as the expert cache."""
         budget, homes = self.budgets[device], self.homes.get(device)

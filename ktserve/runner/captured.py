@@ -1,4 +1,4 @@
-"""The steps that are replayed: decode, and prompts of a few tokens."""
+"""The steps that are replayed: decode, and short prompts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +14,7 @@ from ktserve.runner.feed import Feed
 from ktserve.runner.graphs import DecodeGraphs, bucket_sizes
 from ktserve.runner.images import has_image_tokens
 from ktserve.runner.mtp import rows_for_logits
+from ktserve.runner.prompt_graphs import PromptGraphs
 from ktserve.runner.stages import Stages
 from ktserve.runner.trials import blank_step
 from ktserve.scheduler.sequence import Chunk, Step
@@ -30,6 +31,7 @@ class CapturedSteps:
         # These end before the head, as few of their rows need logits.
         self._short_graphs: DecodeGraphs | None = None
         self.short_steps: ShortSteps | None = None
+        self.prompt_graphs: PromptGraphs | None = None
         self._has_outgrown_graphs = False
         # Where each graph leaves the MTP head's, by whether it only decodes and by its size.
         self._final_states: dict[tuple[bool, int], torch.Tensor] = {}
@@ -42,6 +44,23 @@ class CapturedSteps:
             self._short_graphs = self._capture(list(short_sizes), False, progress)
             self.short_steps = ShortSteps(short_sizes[-1]) if self._short_graphs else None
         self.graphs = self._capture(sizes, True, progress)
+
+    def capture_prompts(self, sizes: list[int]) -> None:
+        model, feed = self._model, self._feed
+        [gpu] = (gpu for gpu in model.runtime.gpus.values() if gpu is model.kernels)
+        trial = feed.batch(feed.begin(blank_step(model.plan, [2]).chunks, 0, replayed=False))
+        try:
+            self.prompt_graphs = PromptGraphs(model, gpu, sizes, trial)
+        # A rule's own operator may read what only a real batch has.
+        except (RuntimeError, AttributeError, TypeError) as error:
+            log.warning("Prompts run eagerly, as capturing them failed: %s", one_line(error))
+
+    def run_trunk(self, batch: Batch) -> torch.Tensor:
+        """For a step that no whole graph holds."""
+        graphs = self.prompt_graphs
+        if graphs and batch.tokens <= graphs.most_tokens and not batch.images:
+            return graphs.run(batch)
+        return self._model.trunk(batch)
 
     def _capture(
         self, sizes: list[int], is_decode: bool, progress: Progress

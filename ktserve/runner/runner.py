@@ -19,7 +19,7 @@ from ktserve.runner.launched import Launched, LaunchedByLayers
 from ktserve.runner.ngrams import fetch_ngrams
 from ktserve.runner.pipeline import Pipeline
 from ktserve.runner.snapshots import detach_from_snapshots
-from ktserve.runner.stages import Stages
+from ktserve.runner.stages import Stages, decode_starts
 from ktserve.scheduler.sequence import Sample, Step
 
 # Open streams ride in a step this short. N-gram layers need it to exceed MOST_CAPTURED_TOKENS.
@@ -38,7 +38,8 @@ class Runner:
         self._on_gpus = all(stage.kernels in model.runtime.gpus.values() for stage in model.stages)
         takes_rows = all(mixer.verifies_drafts for mixer in plan.meta_model.operators(Mixer))
         self.short_sizes = short_step_sizes(plan.chunk_tokens * (self._on_gpus and takes_rows))
-        self.feed, self._stages = Feed(model, max([plan.rows, *self.short_sizes])), Stages(model)
+        self.feed = Feed(model, max([plan.rows, *self.short_sizes]))
+        self._stages = Stages(model, decode_starts(model))
         self.captured = CapturedSteps(model, self.feed, self._stages)
         last_layer = plan.meta_model.config.num_hidden_layers
         with_layers = (s for s in model.stages if s.units[0] <= last_layer and s.units[-1] > 0)
@@ -104,7 +105,7 @@ class Runner:
     def _run_eagerly(self, step: Step, packed: Packed) -> torch.Tensor:
         batch = self.feed.batch(packed)
         self.feed.fill_awaited_tokens(batch)
-        return self._logits(step, batch, self.model.trunk(batch))
+        return self._logits(step, batch, self.captured.run_trunk(batch))
 
     def _run_by_layers(self, step: Step, packed: Packed) -> Generator[None, None, Result]:
         [stage], trunk = self.model.stages, self.model.trunk

@@ -13,24 +13,30 @@ from ktserve.runner.shared_selections import SharedSelections
 _LEADING_SHARE = 6
 
 
-class Stages:
-    """`cut` has the model's stages, in the parts that graphs hold.
+def decode_starts(model: LoadedModel) -> list[int]:
+    """The first n-gram layer starts a part, so that the host can read its rows meanwhile.
 
-    The first n-gram layer starts a part, so that the host can read its rows while the `early` parts
-    before it run. Without such a layer all are early. A GPU may wait for the host there, and else
-    after drafts. So the part that it waits for is short, and the next is launched while it runs.
+    A GPU may wait for the host there, and else after drafts. So the part that it waits for is
+    short, and the next is launched while it runs.
+    """
+    meta_model = model.plan.meta_model
+    layers, ngrams = meta_model.config.num_hidden_layers, meta_model.operators(NgramMixer)
+    starts = [min((layer.layer_idx + 1 for layer in ngrams), default=layers + 3)]
+    if model.runtime.gpus and (ngrams or meta_model.speculation.is_on):
+        following = (starts[0] if ngrams else 1) + layers // _LEADING_SHARE
+        starts += [following] if 1 < following <= layers else []
+    return starts
+
+
+class Stages:
+    """`cut` has the model's stages, in the parts that graphs hold. Each of `starts` begins one.
+
+    The parts before the first of those are `early`.
     """
 
-    def __init__(self, model: LoadedModel) -> None:
-        self._trunk, meta_model = model.trunk, model.plan.meta_model
-        layers = meta_model.config.num_hidden_layers
+    def __init__(self, model: LoadedModel, starts: list[int]) -> None:
+        self._trunk = model.trunk
         self._end = max((stage.units.stop for stage in model.stages), default=0)
-        ngrams = meta_model.operators(NgramMixer)
-        first_late = min((layer.layer_idx + 1 for layer in ngrams), default=self._end)
-        starts = [first_late]
-        if model.runtime.gpus and (ngrams or meta_model.speculation.is_on):
-            following = (first_late if ngrams else 1) + layers // _LEADING_SHARE
-            starts += [following] if 1 < following <= layers else []
         self.cut = [
             Stage(kernels, range(*bounds))
             for kernels, units in model.stages
@@ -38,7 +44,7 @@ class Stages:
                 sorted({units.start, units.stop, *filter(units.__contains__, starts)})
             )
         ]
-        self.early = sum(stage.units.start < first_late for stage in self.cut)
+        self.early = sum(stage.units.start < starts[0] for stage in self.cut)
         self._selections = SharedSelections(model.trunk, self.cut)
 
     def is_last(self, stage: Stage) -> bool:

@@ -5,9 +5,10 @@ from functools import partial
 
 import torch
 
-from ktserve.kernels.sizes import HEAD_ROWS
+from ktserve.kernels.sizes import HEAD_ROWS, MOST_CAPTURED_TOKENS
 from ktserve.logs import Progress, log
 from ktserve.runner.images import start_images
+from ktserve.runner.prompt_graphs import possible_sizes
 from ktserve.runner.runner import Runner
 from ktserve.runner.selftest import check_kernels
 from ktserve.runner.trials import blank_step, largest_step
@@ -17,6 +18,8 @@ from ktserve.scheduler.short_steps import ShortSteps
 
 # Between them these reach every tile size.
 _WARM_UP_LENGTHS = (8, 12, 24, 100, 600)
+# A step that takes no longer than this many of the shortest eager one is bound by Python.
+_MOST_OVER_LAUNCHING = 1.25
 
 
 @torch.inference_mode()
@@ -32,6 +35,7 @@ def prepare(runner: Runner, progress: Progress) -> None:
         log.info("CUDA graphs are off: decode runs eagerly, which is slower")
     elif model.stages:
         captured.capture(runner.short_sizes, progress)
+        _capture_prompts(runner)
         _time_short_steps(runner)
     if feed.mtp:
         feed.mtp.prepare(captured.graphs.sizes if captured.graphs else [])
@@ -62,15 +66,29 @@ def _warm_up(runner: Runner, progress: Progress) -> None:
     check_kernels(runner.model, progress)
 
 
+def _seconds(runner: Runner, tokens: int) -> float:
+    step = blank_step(runner.model.plan, [tokens])
+    return min(timeit.repeat(partial(_try, runner, step), number=1, repeat=2))
+
+
+def _capture_prompts(runner: Runner) -> None:
+    """Up to the longest step that Python holds back. Past that, padding would only cost time."""
+    if runner.streams_experts or not (sizes := possible_sizes(runner.model)):
+        return
+    launching = _seconds(runner, MOST_CAPTURED_TOKENS + 1)
+    while sizes and _seconds(runner, sizes[-1]) > _MOST_OVER_LAUNCHING * launching:
+        sizes.pop()
+    if sizes:
+        runner.captured.capture_prompts(sizes)
+        log.debug("Steps of up to %d tokens have piecewise graphs", sizes[-1])
+
+
 def _time_short_steps(runner: Runner) -> None:
     """Where each step pays for its experts, a prompt is better off whole."""
     plan, most = runner.model.plan, max(runner.short_sizes, default=0)
     if not runner.captured.short_steps or runner.streams_experts or most >= plan.context_tokens:
         return
-    replayed, eager = (
-        min(timeit.repeat(partial(_try, runner, blank_step(plan, [tokens])), number=1, repeat=2))
-        for tokens in (most, most + 1)
-    )
+    replayed, eager = _seconds(runner, most), _seconds(runner, most + 1)
     runner.captured.short_steps = ShortSteps(most, max(1, int(eager / replayed)))
     log.debug("%d tokens take %.1f ms replayed, %.1f eager", most, 1e3 * replayed, 1e3 * eager)
 
