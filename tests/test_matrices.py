@@ -124,6 +124,16 @@ def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(level, format_na
     assert torch.equal(alone.experts(alone.load_experts(stored), x, ids, weights), together)
 
 
+@each_format
+@pytest.mark.parametrize("level", [name for name in native.usable_levels() if "amx" in name])
+def test_tiles_give_a_single_tokens_bits_over_several_blocks(level, format_name):
+    kernels, x = cpu_kernels(level), random_floats(0, 81, 1024)
+    matrix = kernels.load_matrix(random_matrix(0, format_name, 16, 1024)[0])
+    alone = torch.cat([kernels.linear([matrix], None, row) for row in x.split(1)])
+    for count in (8, 17, 32, 33, 81):
+        assert torch.equal(kernels.linear([matrix], None, x[:count]), alone[:count])
+
+
 @pytest.mark.parametrize("format_name", ["F32", "F16", "BF16"])
 @pytest.mark.parametrize("columns", [512, 768, 1026, 1318, 2048])
 @pytest.mark.parametrize("level", native.usable_levels())

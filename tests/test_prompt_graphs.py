@@ -42,9 +42,14 @@ def write(folder, family):
     return WRITERS.get(family, partial(models.write_tiny_safetensors, family=family))(folder)
 
 
-def with_graphs(monkeypatch, model, seconds=lambda tokens: 1.0, **flags):
+def with_graphs(monkeypatch, model, useful=SIZES, **flags):
+    """Graphs of the `useful` sizes seem quicker than any eager step, and the others slower."""
+
+    def seconds(_, tokens):
+        return 1 if tokens in useful else 3 if tokens in SIZES else 2
+
     monkeypatch.setattr(prompt_graphs, "_SIZES", SIZES)
-    monkeypatch.setattr(start, "_seconds", lambda _, tokens: seconds(tokens))
+    monkeypatch.setattr(start, "_seconds", seconds)
     flags = {"chunk_size": SIZES[-1], "max_batch_size": len(LENGTHS), "speculation": "off"} | flags
     return Watched(monkeypatch, model, "gpu", **flags)
 
@@ -75,8 +80,8 @@ def test_against_transformers(monkeypatch, tmp_path, family):
 @needs_gpu
 def test_a_head_scores_and_a_cached_prefix_are_as_without_graphs(monkeypatch, tmp_path):
     model, prompt, runs = write_with_head(tmp_path, "qwen3.5", top_k=5), random_tokens(0, 190), []
-    for seconds in (lambda _: 1.0, lambda tokens: 2.0 if tokens in SIZES else 1.0):
-        engine = with_graphs(monkeypatch, model, seconds, speculation="mtp")
+    for useful in (SIZES, ()):
+        engine = with_graphs(monkeypatch, model, useful, speculation="mtp")
         [first] = engine.llm.generate([prompt[:100]], max_tokens=1, prompt_logprobs=0, **GREEDY)
         second, logits = engine.run(prompt, 1)
         assert second.cached_tokens == 80
@@ -89,22 +94,13 @@ def test_a_head_scores_and_a_cached_prefix_are_as_without_graphs(monkeypatch, tm
     assert all(error < 1e-2 for error in map(relative_error, got, expected))
 
 
-@pytest.mark.parametrize(
-    ("slow_from", "flags", "expected"),
-    [
-        (999, {}, SIZES[1]),
-        (SIZES[1], {}, SIZES[0]),
-        (SIZES[0], {}, 0),
-        (999, {"gpu_experts": 1}, 0),
-    ],
-)
-def test_only_steps_that_python_holds_back_are_captured(
-    monkeypatch, tiny_granite, slow_from, flags, expected
-):
-    def seconds(tokens):
-        return 2.0 if tokens in SIZES and tokens >= slow_from else 1.0
+@pytest.mark.parametrize("useful", [SIZES[:1], ()])
+def test_sizes_that_lose_to_an_eager_step_are_not_used(monkeypatch, tiny_granite, useful):
+    assert most_tokens(with_graphs(monkeypatch, tiny_granite, useful)) == max(useful, default=0)
 
-    assert most_tokens(with_graphs(monkeypatch, tiny_granite, seconds, **flags)) == expected
+
+def test_streamed_experts_have_no_graphs(monkeypatch, tiny_granite):
+    assert most_tokens(with_graphs(monkeypatch, tiny_granite, gpu_experts=1)) == 0
 
 
 def test_graphs_take_only_memory_that_the_plan_leaves(monkeypatch, tiny_granite):

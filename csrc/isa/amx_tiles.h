@@ -36,6 +36,11 @@ class Tiles {
   }
 
   template <int kTile>
+  KT_INLINE void load_in_passing(const void* from, size_t stride) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTile) : "memory");
+  }
+
+  template <int kTile>
   KT_INLINE void store(void* to) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(size_t{64}), "i"(kTile)
                  : "memory");

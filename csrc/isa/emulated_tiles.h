@@ -28,6 +28,12 @@ class Tiles {
     }
   }
 
+  // The same, for data that should not push other data out of L1.
+  template <int kTile>
+  void load_in_passing(const void* from, size_t stride) {
+    load<kTile>(from, stride);
+  }
+
   template <int kTile>
   void store(void* to) {
     std::memcpy(to, tiles_[kTile], sizeof tiles_[kTile]);

@@ -22,7 +22,6 @@ struct BytePlanes {
 
   Words low[kShape.columns / 4];
   Words high[kShape.columns / 4];
-  BlockTerms<kShape> terms;
 
   template <class Source>
   KT_INLINE void read_group(const CodeReader<Source>& groups, int g) {
@@ -48,92 +47,124 @@ struct BytePlanes {
   }
 };
 
-// One block for up to 32 tokens, into tiles 0 and 1 (low, high) and 2 and 3 (tokens 16 and up).
-template <Shape kShape, class TileUnit>
-KT_INLINE void multiply_planes(TileUnit& tiles, const BytePlanes<kShape>& planes,
-                               const uint8_t* inputs, size_t stride, bool both_halves) {
-  constexpr bool kOnePlane = BytePlanes<kShape>::kOnePlane;
-  constexpr bool kSignedHigh = !BytePlanes<kShape>::kSplitScale;
-  tiles.template zero<0>();
-  if (!kOnePlane) tiles.template zero<1>();
-  if (both_halves) {
-    tiles.template zero<2>();
-    if (!kOnePlane) tiles.template zero<3>();
-  }
-  const auto add_64_columns = [&]<int kLow>(int c) {
-    tiles.template load<4>(inputs + c, stride);
-    tiles.template load<kLow>(planes.low + c / 4, 64);
-    tiles.template add_byte_products<0, 4, kLow, kOnePlane>();
-    if (!kOnePlane) {
-      tiles.template load<7>(planes.high + c / 4, 64);
-      tiles.template add_byte_products<1, 4, 7, kSignedHigh>();
-    }
-    if (both_halves) {
-      tiles.template load<5>(inputs + 16 * stride + c, stride);
-      tiles.template add_byte_products<2, 5, kLow, kOnePlane>();
-      if (!kOnePlane) tiles.template add_byte_products<3, 5, 7, kSignedHigh>();
-    }
-  };
-  KT_UNROLL
-  for (int c = 0; c < kShape.columns; c += 128) {
-    add_64_columns.template operator()<6>(c);
-    add_64_columns.template operator()<(kOnePlane ? 7 : 6)>(c + 64);
-  }
-}
+// A strip's product in *turns*, of one block and up to 32 tokens. Tiles 0 and 1 sum the low and
+// high planes, and 2 and 3 do so for tokens 16 and up.
+//
+// Neither unit should wait for the other. So between a turn's tile products, the vector units add
+// up the turn before, and unpack the next block over the columns that the tiles have just read.
+template <class Source, Format kFormat, class TileUnit>
+class PlaneTurns {
+ public:
+  KT_INLINE explicit PlaneTurns(const StripProduct& product)
+      : product_(product), reader_(product), tiles_(64) {}
 
-template <Shape kShape, class TileUnit>
-void add_plane_block(TileUnit& tiles, const StripProduct product, const BytePlanes<kShape>& planes,
-                     int block) {
-  const size_t stride = product.input_stride;
-  const BlockTerms<kShape> terms = planes.terms;
-  constexpr bool kOnePlane = BytePlanes<kShape>::kOnePlane;
-  Ints low[32], high[32];
-  const auto start = [&](int token) {
-    multiply_planes(tiles, planes, product.inputs + token * stride + block * kShape.columns, stride,
-                    product.tokens - token > 16);
-  };
-  start(0);
-  for (int token = 0; token < product.tokens; token += 32) {
-    const int count = smaller(32, product.tokens - token);
-    tiles.template store<0>(low);
-    if (!kOnePlane) tiles.template store<1>(high);
-    if (count > 16) {
-      tiles.template store<2>(low + 16);
-      if (!kOnePlane) tiles.template store<3>(high + 16);
+  KT_INLINE void run() {
+    std::memset(product_.out, 0, sizeof(float) * kStripRows * product_.tokens);
+    unpack(0, [](int) {}, [](int) {});
+    for (int b = 0; b < reader_.blocks; ++b) {
+      for (int token = 0; token < product_.tokens; token += 32) {
+        take({b, token, smaller(32, product_.tokens - token)});
+      }
     }
-    // The tile unit works on the next tokens while the vector units finish these.
-    if (token + 32 < product.tokens) start(token + 32);
-    for (int t = 0; t < count; ++t) {
-      const auto& header =
-          InputsFor<kShape>::header(product.inputs + (token + t) * stride, product.columns, block);
+    add_up_stored(0, 32);
+  }
+
+ private:
+  static constexpr Shape kShape = Source::kShape;
+  using Planes = BytePlanes<kShape>;
+  static constexpr bool kTwoPlanes = !Planes::kOnePlane;
+  static constexpr int kSteps = kShape.columns / 64, kStepGroups = kShape.groups / kSteps;
+
+  struct Turn {
+    int block, token, count;
+  };
+
+  KT_INLINE void take(const Turn turn) {
+    const bool both_halves = turn.count > 16;
+    const auto multiply_step = [&](int step)
+                                   __attribute__((always_inline)) { multiply(turn, step); };
+    // A load cannot take data from a pending tile store, so the first step adds up nothing.
+    const auto add_up_part = [&](int step) __attribute__((always_inline)) {
+      constexpr int kPart = 32 / (kSteps - 1) + 1;
+      if (step > 0) add_up_stored((step - 1) * kPart, step * kPart);
+    };
+    tiles_.template zero<0>();
+    if (kTwoPlanes) tiles_.template zero<1>();
+    if (both_halves) tiles_.template zero<2>();
+    if (both_halves && kTwoPlanes) tiles_.template zero<3>();
+    if (turn.token + turn.count == product_.tokens && turn.block + 1 < reader_.blocks) {
+      unpack(turn.block + 1, multiply_step, add_up_part);
+    } else {
+      KT_UNROLL
+      for (int step = 0; step < kSteps; ++step) multiply_step(step), add_up_part(step);
+    }
+    tiles_.template store<0>(low_);
+    if (kTwoPlanes) tiles_.template store<1>(high_);
+    if (both_halves) tiles_.template store<2>(low_ + 16);
+    if (both_halves && kTwoPlanes) tiles_.template store<3>(high_ + 16);
+    stored_ = turn;
+  }
+
+  // Calls before(step) and after(step) around each 64 columns.
+  template <class Before, class After>
+  KT_INLINE void unpack(int block, const Before& before, const After& after) {
+    const Source source{reader_.block(block, 0)};
+    const CodeReader groups(source);
+    groups.for_each_group([&](int g) __attribute__((always_inline)) {
+      if (g % kStepGroups == 0) before(g / kStepGroups);
+      reader_.template prefetch_part<kShape.groups>(block, g);
+      planes_.read_group(groups, g);
+      if ((g + 1) % kStepGroups == 0) after(g / kStepGroups);
+    });
+    terms_[block % 2].read(source);
+  }
+
+  KT_INLINE void multiply(const Turn turn, int step) {
+    constexpr bool kSignedHigh = !Planes::kSplitScale;
+    const size_t stride = product_.input_stride;
+    const uint8_t* inputs =
+        product_.inputs + turn.token * stride + turn.block * kShape.columns + 64 * step;
+    tiles_.template load_in_passing<4>(inputs, stride);
+    tiles_.template load<6>(planes_.low + 16 * step, 64);
+    tiles_.template add_byte_products<0, 4, 6, Planes::kOnePlane>();
+    if (kTwoPlanes) {
+      tiles_.template load<7>(planes_.high + 16 * step, 64);
+      tiles_.template add_byte_products<1, 4, 7, kSignedHigh>();
+    }
+    if (turn.count > 16) {
+      tiles_.template load_in_passing<5>(inputs + 16 * stride, stride);
+      tiles_.template add_byte_products<2, 5, 6, Planes::kOnePlane>();
+      if (kTwoPlanes) tiles_.template add_byte_products<3, 5, 7, kSignedHigh>();
+    }
+  }
+
+  // For these tokens of the turn whose sums were stored last.
+  KT_INLINE void add_up_stored(int first, int end) {
+    const auto [block, token, count] = stored_;
+    const BlockTerms<kShape> terms = terms_[block % 2];
+    const StripProduct product = product_;
+    for (int t = first; t < smaller(end, count); ++t) {
+      const uint8_t* row = product.inputs + (token + t) * product.input_stride;
       float* sum = product.out + (token + t) * kStripRows;
-      const Ints dot = kOnePlane ? low[t] : high[t] * (1 << BytePlanes<kShape>::kShift) + low[t];
+      const Ints dot = kTwoPlanes ? high_[t] * (1 << Planes::kShift) + low_[t] : low_[t];
+      const auto& header = InputsFor<kShape>::header(row, product.columns, block);
       store(sum, terms.add_block(load<Floats>(sum), dot, header));
     }
   }
-}
+
+  const StripProduct product_;
+  const StripReader<kFormat> reader_;
+  TileUnit tiles_;
+  Turn stored_{};
+  Planes planes_;
+  BlockTerms<kShape> terms_[2];
+  Ints low_[32], high_[32];
+};
 
 template <class Source, Format kFormat, class TileUnit>
   requires(Source::kShape.groups > 1)
 void tile_integer_strip(const StripProduct& product) {
-  constexpr Shape kShape = Source::kShape;
-  const StripReader<kFormat> reader(product);
-  TileUnit tiles(64);
-  std::memset(product.out, 0, sizeof(float) * kStripRows * product.tokens);
-  // A tile load cannot take data from pending stores, so blocks are unpacked one turn early.
-  BytePlanes<kShape> planes[2];
-  for (int b = 0; b <= reader.blocks; ++b) {
-    if (b < reader.blocks) {
-      const Source source{reader.block(b, 0)};
-      const CodeReader groups(source);
-      groups.for_each_group([&](int g) __attribute__((always_inline)) {
-        reader.template prefetch_part<kShape.groups>(b, g);
-        planes[b % 2].read_group(groups, g);
-      });
-      planes[b % 2].terms.read(source);
-    }
-    if (b > 0) add_plane_block(tiles, product, planes[(b - 1) % 2], b - 1);
-  }
+  PlaneTurns<Source, kFormat, TileUnit>(product).run();
 }
 
 // A block with a single group: code - bias as signed bytes.

@@ -180,8 +180,9 @@ class Pass {
         prefetch_distance(*context_, (*runs_[0].expert)[Experts::kDown], runs_.size() * strips);
     // Every task reads all the inner activations, so many assignments call for wide tasks.
     const bool crowded = assigned_tokens_.size() >= 8 * runs_.size();
+    const int threads = context_->pool.threads();
     const int task_strips =
-        std::clamp(strips / ((crowded ? 3 : 8) * context_->pool.threads()), 1, 8);
+        std::clamp(crowded ? divide_up(strips, 3 * threads) : strips / (8 * threads), 1, 8);
     context_->pool.run(divide_up(strips, task_strips), [&](int task) {
       const int first = task * task_strips, count = std::min(task_strips, strips - first);
       const size_t strip_floats = size_t(tokens_.count) * kStripRows;

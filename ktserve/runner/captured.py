@@ -45,7 +45,7 @@ class CapturedSteps:
             self.short_steps = ShortSteps(short_sizes[-1]) if self._short_graphs else None
         self.graphs = self._capture(sizes, True, progress)
 
-    def capture_prompts(self, sizes: list[int]) -> None:
+    def capture_prompts(self, sizes: list[int]) -> PromptGraphs | None:
         model, feed = self._model, self._feed
         [gpu] = (gpu for gpu in model.runtime.gpus.values() if gpu is model.kernels)
         trial = feed.batch(feed.begin(blank_step(model.plan, [2]).chunks, 0, replayed=False))
@@ -54,6 +54,7 @@ class CapturedSteps:
         # A rule's own operator may read what only a real batch has.
         except (RuntimeError, AttributeError, TypeError) as error:
             log.warning("Prompts run eagerly, as capturing them failed: %s", one_line(error))
+        return self.prompt_graphs
 
     def run_trunk(self, batch: Batch) -> torch.Tensor:
         """For a step that no whole graph holds."""

@@ -1,5 +1,6 @@
 """Runs each kind of step once, so that no request waits for a compiler or runs out of memory."""
 
+import itertools
 import timeit
 from functools import partial
 
@@ -18,8 +19,6 @@ from ktserve.scheduler.short_steps import ShortSteps
 
 # Between them these reach every tile size.
 _WARM_UP_LENGTHS = (8, 12, 24, 100, 600)
-# A step that takes no longer than this many of the shortest eager one is bound by Python.
-_MOST_OVER_LAUNCHING = 1.25
 
 
 @torch.inference_mode()
@@ -72,15 +71,18 @@ def _seconds(runner: Runner, tokens: int) -> float:
 
 
 def _capture_prompts(runner: Runner) -> None:
-    """Up to the longest step that Python holds back. Past that, padding would only cost time."""
+    """On a slower GPU, padding may cost more than Python does. Then only short sizes are kept."""
     if runner.streams_experts or not (sizes := possible_sizes(runner.model)):
         return
-    launching = _seconds(runner, MOST_CAPTURED_TOKENS + 1)
-    while sizes and _seconds(runner, sizes[-1]) > _MOST_OVER_LAUNCHING * launching:
-        sizes.pop()
-    if sizes:
-        runner.captured.capture_prompts(sizes)
-        log.debug("Steps of up to %d tokens have piecewise graphs", sizes[-1])
+    if not (graphs := runner.captured.capture_prompts(sizes)):
+        return
+    for size, shorter in itertools.pairwise([*reversed(sizes), MOST_CAPTURED_TOKENS]):
+        replayed, graphs.most_tokens = _seconds(runner, size), shorter
+        if replayed < _seconds(runner, shorter + 1):
+            graphs.most_tokens = size
+            log.debug("Steps of up to %d tokens replay piecewise graphs", size)
+            return
+    runner.captured.prompt_graphs = None
 
 
 def _time_short_steps(runner: Runner) -> None:
