@@ -3,8 +3,7 @@
 // The vectors of a list lie anywhere, so each is read whole, and lanes are its columns.
 #pragma once
 
-#include "kernels/elementwise.h"
-#include "kernels/kv_pages.h"
+#include "kernels/attention.h"
 
 namespace kt {
 namespace {
@@ -86,18 +85,13 @@ KT_INLINE void mix_some_listed(const ListedRows& rows, int row, int first, int d
     const float* out = rows.outs[row + i / kVectors] + d + i % kVectors * kLanes;
     sums[i / kVectors][i % kVectors] = first ? load<Floats>(out) : Floats{};
   }
-  for (int t = first; t < smaller(first + kMixedVectors, rows.length); ++t) {
+  const auto scores = [&](int r) { return rows.scores + (row + r) * stride; };
+  const auto value = [&](int t, int v) __attribute__((always_inline)) {
     const uint8_t* ahead = values[smaller(t + kMixedVectors, rows.length - 1)];
-    KT_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      if (v * kLanes % 32 == 0) __builtin_prefetch(ahead + Kv::byte_of(d + v * kLanes), 0, 2);
-      const Floats value = Kv::value_lanes(values[t], stored_dim, d + v * kLanes);
-      KT_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        sums[r][v] = multiply_add(value, splat(rows.scores[(row + r) * stride + t]), sums[r][v]);
-      }
-    }
-  }
+    if (v * kLanes % 32 == 0) __builtin_prefetch(ahead + Kv::byte_of(d + v * kLanes), 0, 2);
+    return Kv::value_lanes(values[t], stored_dim, d + v * kLanes);
+  };
+  add_products(sums, first, smaller(first + kMixedVectors, rows.length), scores, value);
   KT_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
     float* out = rows.outs[row + i / kVectors] + d + i % kVectors * kLanes;
@@ -105,10 +99,10 @@ KT_INLINE void mix_some_listed(const ListedRows& rows, int row, int first, int d
   }
 }
 
-template <class Kv, int kRows = kRegisterRows>
-void mix_listed(const ListedRows& rows, int row) {
-  constexpr int kVectors = kRows == kRegisterRows ? 2 : 4;
-  for (; row + kRows <= rows.count; row += kRows) {
+template <class Kv>
+void mix_listed(const ListedRows& rows) {
+  for_row_groups<kRegisterRows>(0, rows.count, [&]<int kRows>(int row) {
+    constexpr int kVectors = kRows == kRegisterRows ? 2 : 4;
     for (int first = 0; first < rows.length; first += kMixedVectors) {
       int d = 0;
       for (; d + kVectors * kLanes <= rows.value_dim; d += kVectors * kLanes) {
@@ -116,8 +110,7 @@ void mix_listed(const ListedRows& rows, int row) {
       }
       for (; d < rows.value_dim; d += kLanes) mix_some_listed<Kv, kRows, 1>(rows, row, first, d);
     }
-  }
-  if constexpr (kRows > 1) mix_listed<Kv, kRows / 2>(rows, row);
+  });
 }
 
 void attend_to_list(const ListedRows& rows) {
@@ -130,7 +123,7 @@ void attend_to_list(const ListedRows& rows) {
       if (rows.sinks[r]) scores[rows.length] = *rows.sinks[r];
       totals[r] = exponentiate(scores, rows.length + (rows.sinks[r] != nullptr));
     }
-    mix_listed<Kv>(rows, 0);
+    mix_listed<Kv>(rows);
     for (int r = 0; r < rows.count; ++r) {
       for (int d = 0; d < rows.value_dim; d += kLanes) {
         store(rows.outs[r] + d, load<Floats>(rows.outs[r] + d) / totals[r]);
