@@ -11,6 +11,7 @@ import psutil
 import pytest
 from ray.exceptions import RayError
 
+from ktserve.api import body_budget
 from ktserve.api.fleet import replica
 from ktserve.api.fleet.gateway import Gateway, conversation_name
 from ktserve.engine import client
@@ -61,6 +62,22 @@ def test_a_stream_that_loses_its_replica_ends_with_an_error(path, sign, cause):
     gateway = Gateway(SimpleNamespace(options=lambda **_: handle), Settings(model_path="m"))
     text = asyncio.run(ask()).text
     assert (text.startswith(sign), cause in text) == (True, True)
+
+
+def test_an_upload_that_stalls_never_reaches_a_replica(monkeypatch):
+    monkeypatch.setattr(body_budget, "STALLED_SECONDS", 0.05)
+
+    async def half_a_body():
+        yield b'{"prompt": '
+        await asyncio.sleep(600)
+
+    async def ask():
+        gateway = Gateway(None, Settings(model_path="m"))
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(gateway)) as http:
+            return await http.post("http://127.0.0.1/v1/completions", content=half_a_body())
+
+    refusal = asyncio.run(ask())
+    assert (refusal.status_code, "no more of the body" in refusal.text) == (408, True)
 
 
 def test_a_replica_answers_by_itself(monkeypatch, tmp_path):
