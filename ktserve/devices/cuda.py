@@ -1,7 +1,9 @@
 """One GPU: its memory, its graphs, and the Triton kernels behind the operators' interface."""
 
+import contextlib
+import gc
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, ParamSpec, TypeVar
 
@@ -39,6 +41,18 @@ Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """One could unpin the memory of an earlier engine, which CUDA forbids in a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class CudaDevice:
     """Under Triton's interpreter, `device` may be the CPU."""
 
@@ -60,6 +74,8 @@ class CudaDevice:
         # Whether the kernels being launched are those of a CUDA graph.
         self.is_capturing = False
         self._handler: Handler | None = None
+        # Whether the host sleeps until results arrive. That frees its core, but it wakes late.
+        self.sleeps = True
 
         self.embed = self.as_current(linear.embed)
         self.linear = self.as_current(linear.linear)
@@ -167,6 +183,7 @@ class CudaDevice:
         addresses, most = self._addresses[experts], self.sizes.most_decode_tokens
         return self.as_current(run_resident)(experts.shape, addresses, x, ids, weights, most)
 
+    @_without_collections()
     def capture(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         graph, device = torch.cuda.CUDAGraph(), self.device
         self.is_capturing = True
@@ -189,6 +206,7 @@ class CudaDevice:
 
         return replay
 
+    @_without_collections()
     def capture_piecewise(
         self, step: Callable[[AnyBatch], None], size: int, trial: Batch
     ) -> Callable[[Batch], None]:
@@ -232,8 +250,9 @@ class CudaDevice:
     def read_later(self, values: torch.Tensor) -> Callable[[], list[int]]:
         copy = values.to("cpu", non_blocking=True, copy=True)
         with torch.cuda.device(self._index):
-            # Sleeping leaves the core to the front end, and the next step is queued already.
-            arrived = torch.cuda.Event(blocking=True) if values.is_cuda else torch.cpu.Event()
+            arrived = (
+                torch.cuda.Event(blocking=self.sleeps) if values.is_cuda else torch.cpu.Event()
+            )
             arrived.record()
 
         def read() -> list[int]:

@@ -11,6 +11,8 @@ import torch
 from ktserve.errors import EngineError
 
 _PORTABLE_AND_MAPPED = 3
+# Were these freed, CUDA would read their old pages for whatever is next mapped at their addresses.
+_still_pinned: list[torch.Tensor] = []
 
 
 @cache
@@ -39,12 +41,16 @@ def pin(memory: torch.Tensor, owner: object, device: torch.device) -> int:
         if int(error):
             _forget_last_error(device)
             raise MemoryError(runtime.cudaGetErrorString(error))
-        unpin = weakref.finalize(owner, lambda: runtime.cudaHostUnregister(memory.data_ptr()))
-        unpin.atexit = False
+        weakref.finalize(owner, _unpin, memory).atexit = False
         look_up = _driver().cuMemHostGetDevicePointer_v2
         if code := look_up(ctypes.byref(address), ctypes.c_void_p(memory.data_ptr()), 0):
             raise MemoryError(f"it has no address on {device}: error {code}")
     return address.value
+
+
+def _unpin(memory: torch.Tensor) -> None:
+    if int(torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())):
+        _still_pinned.append(memory)
 
 
 def queue_copies(target: torch.Tensor, runs: Sequence[Sequence[int]], stream: Any) -> None:

@@ -30,6 +30,9 @@ class Runner:
     def __init__(self, model: LoadedModel) -> None:
         self.model, plan = model, model.plan
         self._ngrams = plan.meta_model.operators(NgramMixer)
+        for gpu in model.runtime.gpus.values():
+            # An n-gram layer waits until the host has seen the last step's tokens.
+            gpu.sleeps = not self._ngrams
         # Only the first device learns a token that the step before is still sampling.
         self.routes_by_ids_later = any(
             getattr(block, "is_hash", False) and block.kernels is not model.kernels
