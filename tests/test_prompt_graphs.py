@@ -16,9 +16,11 @@ from tests.heads import write_with_head
 from tests.minimax_m3 import write_minimax_m3
 from tests.models import random_tokens
 from tests.stream_models import write_stream_model
-from tests.test_families import assert_logprobs_match
+from tests.test_families import WORST_ON_A_GPU, assert_logprobs_match
 from tests.test_runner import GREEDY
 from tests.test_short_steps import count_eager_steps
+from tests.test_towers import Served
+from tests.towers import write_seeing
 from tests.watching import Watched
 
 # The interpreter is slow.
@@ -42,7 +44,7 @@ def write(folder, family):
     return WRITERS.get(family, partial(models.write_tiny_safetensors, family=family))(folder)
 
 
-def with_graphs(monkeypatch, model, useful=SIZES, **flags):
+def with_graphs(monkeypatch, model, useful=SIZES, kind=Watched, **flags):
     """Graphs of the `useful` sizes seem quicker than any eager step, and the others slower."""
 
     def seconds(_, tokens):
@@ -51,7 +53,7 @@ def with_graphs(monkeypatch, model, useful=SIZES, **flags):
     monkeypatch.setattr(prompt_graphs, "_SIZES", SIZES)
     monkeypatch.setattr(start, "_seconds", seconds)
     flags = {"chunk_size": SIZES[-1], "max_batch_size": len(LENGTHS), "speculation": "off"} | flags
-    return Watched(monkeypatch, model, "gpu", **flags)
+    return kind(monkeypatch, model, "gpu", **flags)
 
 
 def most_tokens(engine):
@@ -103,13 +105,24 @@ def test_streamed_experts_have_no_graphs(monkeypatch, tiny_granite):
     assert most_tokens(with_graphs(monkeypatch, tiny_granite, gpu_experts=1)) == 0
 
 
-def test_graphs_take_only_memory_that_the_plan_leaves(monkeypatch, tiny_granite):
-    model = with_graphs(monkeypatch, tiny_granite).llm._engine.model
+def test_images_run_eagerly_and_the_text_after_them_does_not(monkeypatch, tmp_path):
+    model = write_seeing(tmp_path, "qwen3-vl")
+    served = with_graphs(monkeypatch, model, kind=Served, gpu_experts=99)
+    eager = count_eager_steps(served.llm)
+    request = model.request(0, 1, model.picture(1, 2, 3), SIZES[-1] + LENGTHS[0], count=1)
+    [outputs] = served.serve(request)
+    assert served.error(request, outputs) < WORST_ON_A_GPU
+    assert len(eager) == 1
+
+
+def test_graphs_take_only_memory_that_the_plan_and_its_tower_leave(monkeypatch, tmp_path):
+    model = with_graphs(monkeypatch, write_seeing(tmp_path, "qwen3-vl")).llm._engine.model
     plan, budget = model.plan, model.plan.budgets["cuda:0"]
+    plan.images.bytes["cuda:0"] = tower = 1000
     taken = budget.limit - plan.costs.room("cuda:0", plan.chosen) + plan.homes["cuda:0"].vram
     smaller = plan.costs.activations("cuda:0", plan.chosen._replace(chunk_tokens=SIZES[0]))
     for free, expected in [(smaller, [SIZES[0]]), (smaller - 1, [])]:
-        budget.limit = taken + free
+        budget.limit = taken + tower + free
         assert prompt_graphs.possible_sizes(model) == expected
 
 

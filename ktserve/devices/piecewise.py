@@ -62,9 +62,8 @@ class PaddedRun:
 
     def __call__(self, kernel: Kernel, arguments: Sequence[Any]) -> torch.Tensor | None:
         if (result := _launch(kernel, arguments, self._batch)) is not None:
-            result = torch.cat(
-                [result, result.new_zeros(self._size - len(result), *result[0].shape)]
-            )
+            padding = result.new_zeros(self._size - len(result), *result.shape[1:])
+            result = torch.cat([result, padding])
         self.results.append(None if result is None else torch.empty_like(result, device="meta"))
         return result
 

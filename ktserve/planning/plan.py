@@ -98,7 +98,8 @@ class Plan:
         """Whether what it leaves free could hold another step's activations for good."""
         homes, step = self.homes.get(device), self.chosen._replace(chunk_tokens=tokens)
         free = self.costs.room(device, self.chosen) - (homes.vram if homes else 0)
-        return self.costs.activations(device, step) <= free
+        tower = self.images.bytes[device] if self.images else 0
+        return self.costs.activations(device, step) <= free - tower
 
     def sizes(self, device: str) -> dict[str, int]:
         """An expert counts among the weights of its home, and a copy as the expert cache."""

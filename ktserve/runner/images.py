@@ -155,6 +155,6 @@ def start_images(model: LoadedModel, progress: Progress) -> ImageInputs | None:
     # transformers' code and torch's allocator may raise anything.
     except Exception as error:
         log.warning("Images are not served, as the vision tower failed: %s", one_line(error))
-    # Its weights are unpinned now, as doing that during a capture would spoil the graph.
+    # So that the largest step is not tried beside what is left of it.
     gc.collect()
     return None
